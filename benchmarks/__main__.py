@@ -1,0 +1,61 @@
+"""Run the contests and print a Markdown table. Exits 1 if the answers disagree."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import platform
+import sys
+
+import jax
+
+import benchmarks
+from benchmarks.contest import CONTESTS, OURS, measure
+
+
+def report(game, scores):
+    """Print a contest's rows, and return whether its answers agree."""
+    peers = {name: score for name, score in scores.items() if name != OURS}
+    for name, score in scores.items():
+        work = ratio = ""
+        if name == OURS:
+            work = game.work
+            if peers:
+                ratio = f"**{min(p.seconds for p in peers.values()) / score.seconds:.2f}×**"
+                ratio += f" (target {game.target:g}×)" if game.target else ""
+        print(
+            f"| {work} | {name} | {score.seconds * 1e3:,.1f} | {ratio} | {score.first_call:.2f} "
+            f"| {score.megabytes:,.0f} | {score.error:.1e} |",
+            flush=True,
+        )
+    bound = game.peer_tolerance or game.tolerance
+    confirmed = not peers or any(peer.error <= bound for peer in peers.values())
+    return scores[OURS].error <= game.tolerance and confirmed
+
+
+def main():
+    for module in pkgutil.iter_modules(benchmarks.__path__):
+        if module.name != "__main__":
+            importlib.import_module(f"benchmarks.{module.name}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(CONTESTS)}; all by default")
+    names = parser.parse_args().names or list(CONTESTS)
+    if unknown := set(names) - set(CONTESTS):
+        parser.error(f"no such contest: {', '.join(sorted(unknown))}")
+
+    print(
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, "
+        f"Python {platform.python_version()}, jax {jax.__version__}\n\n"
+        "| Work | Side | Warm, ms | Ratio | First call, s | Peak, MB | Error |\n"
+        "|---|---|--:|---|--:|--:|--:|"
+    )
+    wrong = []
+    for name in names:
+        game = CONTESTS[name]()
+        if not report(game, measure(game)):
+            wrong.append(name)
+    return f"the answers disagree in: {', '.join(wrong)}" if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

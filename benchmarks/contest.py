@@ -1,0 +1,107 @@
+"""One piece of work done by every side: timed, weighed, and checked against a reference."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+import psutil
+
+OURS = "prmljax"
+CONTESTS = {}
+
+
+def contest(build):
+    """Register a function that makes the data and returns a `Contest`."""
+    CONTESTS[build.__name__] = build
+    return build
+
+
+@dataclass
+class Contest:
+    work: str
+    target: float | None
+    """The ratio to reach against the fastest peer."""
+    sides: dict[str, Callable]
+    """Calls of no arguments. Ours is under the key `OURS`."""
+    error: Callable
+    """How far a side's result is from an independent reference."""
+    tolerance: float
+    """Our error must be below this, and so must that of at least one peer."""
+    scale: dict[str, float] = field(default_factory=dict)
+    """For a peer that is timed on a slice, the whole work over the slice."""
+    peer_tolerance: float | None = None
+    """The peers' bound instead, where they are asked for less or cannot do as well."""
+
+
+@dataclass
+class Score:
+    seconds: float
+    first_call: float
+    megabytes: float
+    error: float
+
+
+def largest_error(reference, floor=1.0):
+    """The largest error, relative to max(floor, |reference|), over the reference's leading rows."""
+
+    def error(result):
+        pairs = zip(jax.tree.leaves(result), jax.tree.leaves(reference), strict=True)
+        return np.max(
+            [np.max(abs(np.asarray(x)[: len(r)] - r) / np.maximum(floor, abs(r))) for x, r in pairs]
+        )
+
+    return error
+
+
+def log_uniform(rng, low, high, size):
+    return np.exp(rng.uniform(np.log(low), np.log(high), size)).astype(np.float32)
+
+
+def _timed(call):
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return time.perf_counter() - start, result
+
+
+def _peak_megabytes(call):
+    """The rise in the process's resident memory during a call, sampled every half millisecond."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.0005):
+            samples.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        _timed(call)
+    finally:
+        done.set()
+        watcher.join()
+    return (max(samples) - samples[0]) / 1e6
+
+
+def measure(game, rounds=9, seconds_per_side=4.0):
+    """Sides take turns, so that a slow spell of the machine falls on all. Times are medians."""
+    jax.clear_caches()
+    first, errors, times = {}, {}, {name: [] for name in game.sides}
+    for name, call in game.sides.items():
+        first[name], result = _timed(call)
+        errors[name] = float(game.error(result))
+    for _ in range(rounds):
+        for name, call in game.sides.items():
+            if sum(times[name]) < seconds_per_side:
+                times[name].append(_timed(call)[0])
+    return {
+        name: Score(
+            float(np.median(times[name])) * game.scale.get(name, 1),
+            first[name],
+            _peak_megabytes(call),
+            errors[name],
+        )
+        for name, call in game.sides.items()
+    }

@@ -1,0 +1,82 @@
+"""Densities, quantiles and draws of scalar distributions."""
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import numpyro.distributions as npd
+from scipy import special, stats
+from tensorflow_probability.substrates.jax import distributions as tfd
+
+import prmljax as pj
+from benchmarks.contest import OURS, Contest, contest, largest_error, log_uniform
+
+
+def compiled(f, *arrays):
+    """A JAX side: one jitted function of arrays that are on the device already."""
+    f, arrays = jax.jit(f), [jnp.asarray(x) for x in arrays]
+    return lambda: f(*arrays)
+
+
+@contest
+def beta_log_prob():
+    rng = np.random.default_rng(0)
+    a, b = log_uniform(rng, 1, 8000, (2, 10**6))
+    x = rng.beta(a, b).astype(np.float32).clip(1e-30, 1 - 1e-7)
+    wide = [v.astype(float) for v in (x, a, b)]
+
+    def exact(x, a, b):
+        with mp.workdps(40):
+            x, a, b = map(mp.mpf, (x, a, b))
+            return float((a - 1) * mp.log(x) + (b - 1) * mp.log1p(-x) - mp.log(mp.beta(a, b)))
+
+    def with_special(x, a, b):
+        return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+
+    sides = {
+        OURS: compiled(lambda x, a, b: pj.Beta(a, b).log_prob(x), x, a, b),
+        "TFP": compiled(lambda x, a, b: tfd.Beta(a, b).log_prob(x), x, a, b),
+        "NumPyro": compiled(
+            lambda x, a, b: npd.Beta(a, b, validate_args=False).log_prob(x), x, a, b
+        ),
+        "jax.scipy": compiled(jax.scipy.stats.beta.logpdf, x, a, b),
+        "SciPy": lambda: with_special(*wide),
+    }
+    reference = np.vectorize(exact)(*(v[:5000] for v in wide))
+    return Contest("Beta `log_prob`, 1e6 members", 2, sides, largest_error(reference), 2e-5)
+
+
+@contest
+def beta_quantile():
+    rng = np.random.default_rng(0)
+    a, b = log_uniform(rng, 1, 8000, (2, 200_000))
+    p = rng.uniform(1e-3, 1 - 1e-3, len(a)).astype(np.float32)
+    wide = [v.astype(float) for v in (a, b, p)]
+    sides = {
+        OURS: compiled(lambda a, b, p: pj.Beta(a, b).quantile(p), a, b, p),
+        "SciPy": lambda: special.betaincinv(*wide),
+        "TFP": compiled(lambda a, b, p: tfd.Beta(a, b).quantile(p), a, b, p),
+    }
+    # SciPy's answer, moved by a Newton step on its forward function.
+    x = special.betaincinv(*wide)
+    reference = x - (special.betainc(*wide[:2], x) - p) / stats.beta.pdf(x, *wide[:2])
+    return Contest("Beta `quantile`, 2e5 members", 1.5, sides, largest_error(reference, 0), 1e-5)
+
+
+@contest
+def beta_draws():
+    rng = np.random.default_rng(0)
+    a, b = log_uniform(rng, 1, 8000, (2, 10**6))
+    wide, key = (a.astype(float), b.astype(float)), jax.random.key(0)
+    sides = {
+        OURS: compiled(lambda a, b, key: pj.Beta(a, b).sample(key), a, b, key),
+        "NumPy": lambda: rng.beta(*wide),
+        "TFP": compiled(lambda a, b, key: tfd.Beta(a, b).sample(seed=key), a, b, key),
+        "jax.random": compiled(lambda a, b, key: jax.random.beta(key, a, b), a, b, key),
+    }
+
+    def distance(draws):
+        """Kolmogorov-Smirnov. Exact draws exceed 2e-3 less than once in a thousand runs."""
+        return stats.kstest(special.betainc(*wide, np.asarray(draws, float)), "uniform").statistic
+
+    return Contest("1e6 Beta draws", 1.2, sides, distance, 2e-3)

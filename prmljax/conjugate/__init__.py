@@ -1,0 +1,1 @@
+"""Conjugate models: a prior, and the statistics of the data so far."""

@@ -1,0 +1,117 @@
+"""Models of a chance of success under a Beta prior (PRML 2.1.1)."""
+
+from typing import ClassVar, Self, TypeVar, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.core.batched import guarded
+from prmljax.core.constraints import binary, count
+from prmljax.core.inputs import Numbers, parameters
+from prmljax.core.rows import Schema
+from prmljax.core.statistics import BinomialCounts, Outcomes
+from prmljax.distributions.bernoulli import Bernoulli
+from prmljax.distributions.beta import Beta
+from prmljax.distributions.beta_binomial import BetaBinomial
+from prmljax.distributions.binomial import Binomial
+from prmljax.numerics.elementary import log_ratio
+from prmljax.numerics.evidence import beta_penalty
+from prmljax.numerics.saddle import mixing_entropy
+
+S = TypeVar("S", Outcomes, BinomialCounts)
+
+
+class ChanceModel(ConjugateModel[Beta, S]):
+    _prior_types: ClassVar = (Beta,)
+
+    def __init__(self, prior: Beta) -> None:
+        self._start(prior)
+
+    @classmethod
+    def noninformative(cls) -> Self:
+        """The model under Jeffreys' prior Beta(½, ½), which is proper."""
+        return cls(Beta(0.5, 0.5))
+
+    def _counts(self) -> tuple[Array, Array]:
+        return self._stats.successes.value, self._stats.failures.value
+
+    def _posterior(self) -> Beta:
+        successes, failures = self._counts()
+        return Beta._of(alpha=self._prior.alpha + successes, beta=self._prior.beta + failures)
+
+    def _penalty(self) -> Array:
+        return beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())
+
+
+@final
+class BernoulliModel(ChanceModel[Outcomes]):
+    """Observations that are 0 or 1, with a Beta prior on their chance.
+
+    >>> model = pj.BernoulliModel(pj.Beta(1.0, 1.0))
+    >>> model.update([1, 1, 0, 1], groups=[0, 0, 1, 1], num_groups=2).posterior()
+    Beta(alpha=[3., 2.], beta=[1., 2.])
+    """
+
+    _stats_type: ClassVar = Outcomes
+    _schema: ClassVar = Schema((("x", binary),))
+
+    @guarded
+    def predictive(self) -> Bernoulli:
+        """The distribution of the next observation (PRML 2.20)."""
+        posterior = self.posterior()
+        # A logit keeps the chance of a rare failure, which a probability near 1 would round away.
+        return Bernoulli._of(_logits=log_ratio(posterior.alpha, posterior.beta))
+
+    @guarded
+    def mle(self) -> Bernoulli:
+        return Bernoulli._of(_logits=log_ratio(*self._counts()))
+
+    def _log_evidence(self) -> Array:
+        return -mixing_entropy(*self._counts()) - self._penalty()
+
+
+@final
+class BinomialModel(ChanceModel[BinomialCounts]):
+    """Counts of successes out of `total_count` trials, with a Beta prior on their chance.
+
+    >>> pj.BinomialModel(pj.Beta(1.0, 1.0)).update([3, 5], total_count=10).posterior()
+    Beta(alpha=9., beta=13.)
+    """
+
+    _stats_type: ClassVar = BinomialCounts
+    _schema: ClassVar = Schema(
+        (("x", count), ("total_count", count)), ("at most total_count", lambda x, n: x <= n)
+    )
+
+    def update(  # type: ignore[override]
+        self,
+        x: Numbers,
+        *,
+        total_count: Numbers,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+    ) -> Self:
+        """As for every model, with the number of trials: one for all rows, or one for each."""
+        return self._update((x, total_count), weights, groups, num_groups, missing)
+
+    def observe(  # type: ignore[override]
+        self, x: Numbers, *, total_count: Numbers, weight: Numbers = 1, missing: str = "raise"
+    ) -> Self:
+        """`update` for one observation of each member."""
+        return self._observe((x, total_count), weight, missing)
+
+    def predictive(self, total_count: Numbers) -> BetaBinomial:
+        """The distribution of the successes in `total_count` more trials."""
+        (n,) = parameters(self._dtype, total_count=(total_count, count))
+        return BetaBinomial._unchecked(total_count=n, **self._astype(n.dtype).posterior()._fields())
+
+    @guarded
+    def mle(self) -> Binomial:
+        logits = log_ratio(*self._counts())
+        return Binomial._of(total_count=jnp.ones_like(logits), _logits=logits)
+
+    def _log_evidence(self) -> Array:
+        return self._stats.log_likelihood.value - self._penalty()

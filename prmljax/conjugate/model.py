@@ -1,0 +1,251 @@
+"""The protocol that every conjugate model follows."""
+
+import abc
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import Batched, guarded, spoil
+from prmljax.core.constraints import unit_interval
+from prmljax.core.distribution import Distribution
+from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, parameters
+from prmljax.core.rows import Rows, Schema
+from prmljax.core.statistics import Statistics
+from prmljax.core.table import Table
+
+P = TypeVar("P", bound=Distribution)
+S = TypeVar("S", bound=Statistics)
+
+
+class ConjugateModel(Batched, Generic[P, S]):
+    """A prior and the statistics of the data so far, kept apart (PRML 2.4.2).
+
+    So the evidence is known at any time, the prior can be improper or replaced, and models merge
+    without counting the prior twice.
+    """
+
+    _prior: P
+    _stats: S
+    _improper: bool = eqx.field(static=True)
+
+    _prior_types: ClassVar[tuple[type, ...]]
+    _stats_type: ClassVar[type[Statistics]]
+    _schema: ClassVar[Schema]
+
+    @abc.abstractmethod
+    def _posterior(self) -> P: ...
+
+    @abc.abstractmethod
+    def _log_evidence(self) -> Array: ...
+
+    @abc.abstractmethod
+    def mle(self) -> Distribution:
+        """The likelihood, fitted from the statistics alone. NaN for a member with no data."""
+
+    @property
+    def _event_shape(self) -> Shape:
+        """The shape of one observation."""
+        return ()
+
+    def _empty_stats(self, batch: Shape, dtype: np.dtype) -> Any:
+        return self._stats_type.empty(batch, dtype)
+
+    def _check_prior(self, prior: Any) -> None:
+        if not isinstance(prior, self._prior_types):
+            wanted = " or ".join(kind.__name__ for kind in self._prior_types)
+            raise TypeError(
+                f"the prior of {type(self).__name__} must be a {wanted}, not {type(prior).__name__}"
+            )
+
+    def _start(self, prior: P, **known: Numbers) -> None:
+        """Set every field, for a model that has seen no data."""
+        self._check_prior(prior)
+        rules = self._constraints()
+        given = {name: (value, rules[name]) for name, value in known.items()}
+        values = dict(zip(known, parameters(prior._dtype, **given), strict=True))
+        own = {name: x.shape[: x.ndim - rules[name].ndim] for name, x in values.items()}
+        batch = common_shape(prior=prior.batch_shape, **own)
+        dtype = max([prior._dtype, *(x.dtype for x in values.values())])
+        for name, x in values.items():
+            setattr(self, name, jnp.broadcast_to(x, batch + x.shape[len(own[name]) :]))
+        self._prior, self._improper = prior._astype(dtype).broadcast_to(batch), False
+        self._stats = self._empty_stats(batch, dtype)
+
+    def _with_improper(self, **limit: float) -> Self:
+        """Replace some of the prior's parameters by the limit that makes it improper."""
+        fields = {k: jnp.full_like(getattr(self._prior, k), value) for k, value in limit.items()}
+        return self._replace(_prior=self._prior._replace(**fields), _improper=True)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return jnp.shape(self._stats.count.value)
+
+    def _valid(self) -> Array:
+        ok = super()._valid() & (self.count >= 0)
+        return ok if self._improper else ok & self._prior._valid()
+
+    def _shown(self) -> dict[str, Any]:
+        known = {name: getattr(self, name) for name in self._constraints()}
+        return {
+            "prior": "improper" if self._improper else self._prior,
+            **known,
+            "count": self.count,
+        }
+
+    def _require_proper(self, what: str) -> None:
+        if self._improper:
+            raise ValueError(f"an improper prior has no {what}; set a proper one with `with_prior`")
+
+    @property
+    def prior(self) -> P:
+        """The prior, with the model's batch shape. An improper one raises."""
+        self._require_proper("distribution")
+        return self._prior
+
+    @property
+    def count(self) -> Array:
+        """The total weight of the rows so far."""
+        return self._stats.count.value
+
+    def with_prior(self, prior: P) -> Self:
+        """The same data under another prior. The two batches broadcast."""
+        self._check_prior(prior)
+        if prior.event_shape != self._prior.event_shape:
+            shapes = f"{self._prior.event_shape}, not {prior.event_shape}"
+            raise ValueError(f"the prior must have the event shape {shapes}")
+        batch = common_shape(model=self.batch_shape, prior=prior.batch_shape)
+        dtype = max(self._dtype, prior._dtype)
+        model = self._astype(dtype).broadcast_to(batch)
+        return model._replace(_prior=prior._astype(dtype).broadcast_to(batch), _improper=False)
+
+    def update(
+        self,
+        x: Numbers,
+        *,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+    ) -> Self:
+        """A new model that has also seen these rows.
+
+        Args:
+            x: `(N, *batch, *event)`, or with `groups` a long table `(N, *event)`.
+            weights: Non-negative frequencies. A row of weight 0 has no effect, whatever it holds.
+            groups: Each row's integer id, in any order. The batch is then `(num_groups,)`.
+            num_groups: The number of ids. A model that has that batch already does not need it.
+            missing: `"omit"` skips rows that hold a NaN or the id −1. `"raise"` refuses them.
+        """
+        return self._update((x,), weights, groups, num_groups, missing)
+
+    def observe(self, x: Numbers, *, weight: Numbers = 1, missing: str = "raise") -> Self:
+        """`update` for one observation `(*batch, *event)`. The model stays a valid `scan` carry."""
+        return self._observe((x,), weight, missing)
+
+    def _update(
+        self, columns: tuple, weights: Numbers, groups: Numbers, num_groups: Any, missing: str
+    ) -> Self:
+        table = Table.read(
+            self._schema,
+            columns,
+            event=self._event_shape,
+            batch=self.batch_shape,
+            dtypes=(self._dtype,),
+            weights=weights,
+            groups=groups,
+            num_groups=num_groups,
+            missing=missing,
+        )
+        common_shape(model=self.batch_shape, data=table.rows.batch_shape)
+        model, finite, narrow = _absorb(self._astype(table.rows.columns[0].dtype), table.rows)
+        table.verify(finite)
+        if narrow is not None:
+            table.warn_if_blurred(narrow)
+        return model
+
+    def _observe(self, columns: tuple, weight: Numbers, missing: str) -> Self:
+        names = [name for name, _ in self._schema.columns] + ["weight"]
+        row = []
+        for name, value in zip(names, (*columns, weight), strict=True):
+            array, event = (
+                cast(as_array(name, value), self._dtype),
+                self._event_shape * (name == "x"),
+            )
+            own = Distribution._batch_of({name: array}, [event])
+            if common_shape(**{name: own}, model=self.batch_shape) != self.batch_shape:
+                raise ValueError(
+                    f"{name} has the batch shape {own}, but the model has {self.batch_shape}; "
+                    "use `update` for many rows, or `broadcast_to` for a larger batch"
+                )
+            spread = jnp.broadcast_to if isinstance(array, jax.core.Tracer) else np.broadcast_to
+            row.append(spread(array, (1, *self.batch_shape, *event)))
+        return self._update(tuple(row[:-1]), row[-1], None, None, missing)
+
+    def merge(self, other: Self) -> Self:
+        """The data of both models, under this one's prior and known parameters."""
+        if type(other) is not type(self):
+            raise TypeError(f"cannot merge a {type(other).__name__} into a {type(self).__name__}")
+        if other._event_shape != self._event_shape:
+            raise ValueError(f"event shapes differ: {self._event_shape} and {other._event_shape}")
+        common_shape(model=self.batch_shape, other=other.batch_shape)
+        dtype = max(self._dtype, other._dtype)
+        return _merge(self._astype(dtype), other._astype(dtype)._stats)
+
+    def discount(self, factor: Numbers) -> Self:
+        """Multiply the weight of every row so far by a factor in [0, 1]. The prior stays whole."""
+        (factor,) = parameters(self._dtype, factor=(factor, unit_interval))
+        batch = common_shape(model=self.batch_shape, factor=factor.shape)
+        return _discount(self.broadcast_to(batch), cast(factor, self._dtype))
+
+    @guarded
+    def posterior(self) -> P:
+        """The posterior. NaN for a member whose data do not yet make an improper prior proper."""
+        posterior = self._posterior()
+        return spoil(posterior._valid(), posterior)
+
+    @jax.jit
+    def is_proper(self) -> Array:
+        """Which members have a proper posterior."""
+        return self.posterior()._valid()
+
+    def log_evidence(self) -> Array:
+        """ln ∫ p(θ) ∏ p(xₙ | θ)^wₙ dθ for each member: 0 with no data. An improper prior raises."""
+        self._require_proper("evidence")
+        return self._checked_evidence()
+
+    @guarded
+    def _checked_evidence(self) -> Array:
+        return self._log_evidence()
+
+
+@jax.jit
+def _merge(model: ConjugateModel, stats: Statistics) -> Any:
+    own = stats.count.value.shape
+    batch = np.broadcast_shapes(model.batch_shape, own)
+    model = model.broadcast_to(batch)
+    stats = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(own) :]), stats)
+    return model._replace(_stats=model._stats.merged(stats))
+
+
+@jax.jit
+def _absorb(model: ConjugateModel, rows: Rows) -> tuple[Any, Array, Array | None]:
+    if len(rows.columns[0]) == 0 or 0 in rows.batch_shape:
+        stats, ok = (
+            model._empty_stats(rows.batch_shape, model._dtype),
+            rows.indexed().ids_in_range(),
+        )
+    else:
+        stats, ok = model._stats_type.of(rows), jnp.array(True)
+    finite = jnp.stack([ok, *(jnp.isfinite(x).all() for x in jax.tree.leaves(stats))]).all()
+    return _merge(model, stats), finite, stats.narrow()
+
+
+@jax.jit
+def _discount(model: ConjugateModel, factor: Array) -> Any:
+    factor = jnp.broadcast_to(factor, model.batch_shape)
+    factor = spoil(unit_interval.contains(factor), factor)
+    return model._replace(_stats=model._stats.discounted(factor))

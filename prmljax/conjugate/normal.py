@@ -1,0 +1,226 @@
+"""Models of a Gaussian's mean, its spread, or both (PRML 2.3.6)."""
+
+import abc
+from typing import ClassVar, Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.conjugate.model import ConjugateModel, P
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.constraints import positive, real
+from prmljax.core.inputs import Numbers, as_floats
+from prmljax.core.rows import Schema
+from prmljax.core.statistics import Moments, pooled_mean
+from prmljax.distributions.gamma import Gamma
+from prmljax.distributions.inverse_gamma import InverseGamma
+from prmljax.distributions.normal import Normal
+from prmljax.distributions.normal_gamma import NormalGamma
+from prmljax.distributions.student_t import StudentT
+from prmljax.numerics.compensated import Total
+from prmljax.numerics.elementary import LOG_2PI, divide, log_growth, nan_unless, share, sqrt
+from prmljax.numerics.evidence import log_gamma_moment
+
+
+class GaussianModel(ConjugateModel[P, Moments]):
+    _stats_type: ClassVar = Moments
+    _schema: ClassVar = Schema((("x", real),))
+
+    def _pool(self, loc: Array, count: Array) -> tuple[Array, Array]:
+        """The mean and the scatter of the data together with `count` earlier rows at `loc`."""
+        stats, n = self._stats, self.count
+        offset = stats.offset_from(loc)
+        scatter = stats.scatter.value + (offset * n) * (offset * share(count, count + n))
+        return pooled_mean(Total.of(loc), count, stats.mean, n).value, scatter
+
+    def _fitted(self, loc: Array, scale: Array) -> Normal:
+        seen = self.count > 0
+        return Normal._of(loc=nan_unless(seen, loc), scale=nan_unless(seen, scale))
+
+    def _spread_evidence(self, a: Array, b: Array, scatter: Array) -> Array:
+        """The evidence of a scatter about a known mean, under a Gam(a, b) on the precision."""
+        return log_gamma_moment(a, b, self.count / 2, scatter / 2) - self.count * (LOG_2PI / 2)
+
+
+def _unit(known: Numbers, name: str) -> Array:
+    """1 in the dtype of a known parameter, so that a made-up prior does not widen it."""
+    return jnp.ones((), as_floats({name: known})[0].dtype)
+
+
+@final
+class NormalMeanModel(GaussianModel[Normal]):
+    """Gaussian data of known standard deviation `scale`, with a Normal prior on their mean.
+
+    >>> pj.NormalMeanModel(pj.Normal(0.0, 1.0), scale=1.0).update([1.0, 2.0, 5.0]).posterior()
+    Normal(loc=2., scale=0.5)
+    """
+
+    scale: Array = parameter(positive)
+    _prior_types: ClassVar = (Normal,)
+
+    def __init__(self, prior: Normal, scale: Numbers) -> None:
+        self._start(prior, scale=scale)
+
+    @classmethod
+    def noninformative(cls, scale: Numbers) -> Self:
+        """The model under the improper flat prior."""
+        return cls(Normal(0, _unit(scale, "scale")), scale)._with_improper()
+
+    def _prior_count(self) -> Array:
+        """The number of observations that the prior is worth."""
+        if self._improper:
+            return jnp.zeros_like(self.scale)
+        return divide(self.scale, self._prior.scale) ** 2
+
+    def _posterior(self) -> Normal:
+        count = self._prior_count()
+        keep = (self.count == 0) & (not self._improper)
+        scale = divide(self.scale, jnp.sqrt(jnp.where(keep, 1, count + self.count)))
+        loc = self._pool(self._prior.loc, count)[0]
+        return Normal._of(loc=loc, scale=jnp.where(keep, self._prior.scale, scale))
+
+    @guarded
+    def predictive(self) -> Normal:
+        """The distribution of the next observation."""
+        posterior = self.posterior()
+        return Normal._of(loc=posterior.loc, scale=jnp.hypot(posterior.scale, self.scale))
+
+    @guarded
+    def mle(self) -> Normal:
+        return self._fitted(self._stats.mean.value, self.scale)
+
+    def _log_evidence(self) -> Array:
+        count, n = self._prior_count(), self.count
+        misfit = divide(divide(self._pool(self._prior.loc, count)[1], self.scale), self.scale)
+        return -(misfit + log_growth(count, n) + n * (2 * jnp.log(self.scale) + LOG_2PI)) / 2
+
+
+class SpreadModel(GaussianModel[P]):
+    """Gaussian data of known mean `loc`."""
+
+    loc: Array = parameter(real)
+
+    def __init__(self, prior: P, loc: Numbers) -> None:
+        self._start(prior, loc=loc)
+
+    @abc.abstractmethod
+    def _gamma(self) -> tuple[Array, Array]:
+        """The shape and the rate of the prior on the precision."""
+
+    def _scatter(self) -> Array:
+        offset = self._stats.offset_from(self.loc)
+        return self._stats.scatter.value + self.count * offset * offset
+
+    def _updated(self) -> Gamma:
+        a, b = self._gamma()
+        return Gamma._of(concentration=a + self.count / 2, rate=b + self._scatter() / 2)
+
+    @guarded
+    def predictive(self) -> StudentT:
+        """The distribution of the next observation (PRML 2.158)."""
+        gamma, proper = self._updated(), self.is_proper()
+        return StudentT._of(
+            df=nan_unless(proper, 2 * gamma.concentration),
+            loc=nan_unless(proper, self.loc),
+            scale=gamma.mean**-0.5,
+        )
+
+    @guarded
+    def mle(self) -> Normal:
+        return self._fitted(self.loc, sqrt(share(self._scatter(), self.count)))
+
+    def _log_evidence(self) -> Array:
+        return self._spread_evidence(*self._gamma(), self._scatter())
+
+
+@final
+class NormalPrecisionModel(SpreadModel[Gamma]):
+    """Gaussian data of known mean `loc`, with a Gamma prior on their precision.
+
+    >>> pj.NormalPrecisionModel(pj.Gamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
+    Gamma(concentration=2., rate=6.)
+    """
+
+    _prior_types: ClassVar = (Gamma,)
+
+    @classmethod
+    def noninformative(cls, loc: Numbers) -> Self:
+        """The model under the improper prior 1 / σ, which is Gamma(0, 0)."""
+        return cls(Gamma(1, _unit(loc, "loc")), loc)._with_improper(concentration=0, rate=0)
+
+    def _gamma(self) -> tuple[Array, Array]:
+        return self._prior.concentration, self._prior.rate
+
+    def _posterior(self) -> Gamma:
+        return self._updated()
+
+
+@final
+class NormalVarianceModel(SpreadModel[InverseGamma]):
+    """Gaussian data of known mean `loc`, with an inverse Gamma prior on their variance.
+
+    >>> pj.NormalVarianceModel(pj.InverseGamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
+    InverseGamma(concentration=2., scale=6.)
+    """
+
+    _prior_types: ClassVar = (InverseGamma,)
+
+    @classmethod
+    def noninformative(cls, loc: Numbers) -> Self:
+        """The model under the improper prior 1 / σ, which is InverseGamma(0, 0)."""
+        return cls(InverseGamma(1, _unit(loc, "loc")), loc)._with_improper(concentration=0, scale=0)
+
+    def _gamma(self) -> tuple[Array, Array]:
+        return self._prior.concentration, self._prior.scale
+
+    def _posterior(self) -> InverseGamma:
+        gamma = self._updated()
+        return InverseGamma._of(concentration=gamma.concentration, scale=gamma.rate)
+
+
+@final
+class NormalModel(GaussianModel[NormalGamma]):
+    """Gaussian data, with a Normal-Gamma prior on their mean and precision.
+
+    >>> model = pj.NormalModel.noninformative().update([1.0, 2.0, 3.0, 6.0])
+    >>> [round(float(end), 3) for end in model.posterior().mean_marginal().interval(0.95)]
+    [-0.437, 6.437]
+    """
+
+    _prior_types: ClassVar = (NormalGamma,)
+
+    def __init__(self, prior: NormalGamma) -> None:
+        self._start(prior)
+
+    @classmethod
+    def noninformative(cls) -> Self:
+        """The model under the improper prior 1 / σ, which gives the classical t interval."""
+        return cls(NormalGamma(0, 1, 1, 1))._with_improper(count=0, concentration=-0.5, rate=0)
+
+    def _posterior(self) -> NormalGamma:
+        prior = self._prior
+        loc, scatter = self._pool(prior.loc, prior.count)
+        return NormalGamma._of(
+            loc=loc,
+            count=prior.count + self.count,
+            concentration=prior.concentration + self.count / 2,
+            rate=prior.rate + scatter / 2,
+        )
+
+    @guarded
+    def predictive(self) -> StudentT:
+        """The distribution of the next observation."""
+        posterior = self.posterior()
+        mean = posterior.mean_marginal()
+        return mean._replace(scale=mean.scale * jnp.sqrt(posterior.count + 1))
+
+    @guarded
+    def mle(self) -> Normal:
+        stats = self._stats
+        return self._fitted(stats.mean.value, sqrt(share(stats.scatter.value, self.count)))
+
+    def _log_evidence(self) -> Array:
+        prior = self._prior
+        scatter = self._pool(prior.loc, prior.count)[1]
+        spread = self._spread_evidence(prior.concentration, prior.rate, scatter)
+        return spread - log_growth(prior.count, self.count) / 2

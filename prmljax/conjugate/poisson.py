@@ -1,0 +1,82 @@
+"""The model of a Poisson rate under a Gamma prior."""
+
+from typing import ClassVar, Self, final
+
+from jax import Array
+
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.core.batched import guarded
+from prmljax.core.constraints import count, nonnegative, positive
+from prmljax.core.inputs import Numbers, parameters
+from prmljax.core.rows import Schema
+from prmljax.core.statistics import PoissonCounts
+from prmljax.distributions.gamma import Gamma
+from prmljax.distributions.negative_binomial import NegativeBinomial
+from prmljax.distributions.poisson import Poisson
+from prmljax.numerics.elementary import divide
+from prmljax.numerics.evidence import gamma_penalty
+
+
+@final
+class PoissonModel(ConjugateModel[Gamma, PoissonCounts]):
+    """Counts with mean rate × `exposure`, and a Gamma prior on the rate.
+
+    >>> pj.PoissonModel(pj.Gamma(1.0, 1.0)).update([3, 5], exposure=[2.0, 0.5]).posterior()
+    Gamma(concentration=9., rate=3.5)
+    """
+
+    _prior_types: ClassVar = (Gamma,)
+    _stats_type: ClassVar = PoissonCounts
+    _schema: ClassVar = Schema(
+        (("x", count), ("exposure", nonnegative)),
+        ("0 where the exposure is 0", lambda x, exposure: (x == 0) | (exposure > 0)),
+    )
+
+    def __init__(self, prior: Gamma) -> None:
+        self._start(prior)
+
+    @classmethod
+    def noninformative(cls) -> Self:
+        """The model under Jeffreys' improper prior Gamma(½, 0)."""
+        return cls(Gamma(0.5, 1.0))._with_improper(rate=0)
+
+    def update(
+        self,
+        x: Numbers,
+        *,
+        exposure: Numbers = 1,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+    ) -> Self:
+        """As for every model, with the exposure: one for all rows, or one for each."""
+        return self._update((x, exposure), weights, groups, num_groups, missing)
+
+    def observe(
+        self, x: Numbers, *, exposure: Numbers = 1, weight: Numbers = 1, missing: str = "raise"
+    ) -> Self:
+        """`update` for one observation of each member."""
+        return self._observe((x, exposure), weight, missing)
+
+    def predictive(self, exposure: Numbers = 1) -> NegativeBinomial:
+        """The distribution of the count over a further positive `exposure`."""
+        (span,) = parameters(self._dtype, exposure=(exposure, positive))
+        gamma = self._astype(span.dtype).posterior()
+        rate = divide(gamma.rate, span)
+        return NegativeBinomial._unchecked(concentration=gamma.concentration, rate=rate)
+
+    def _counts(self) -> tuple[Array, Array]:
+        return self._stats.events.value, self._stats.exposure.value
+
+    @guarded
+    def mle(self) -> Poisson:
+        return Poisson._of(rate=divide(*self._counts()))
+
+    def _posterior(self) -> Gamma:
+        (events, exposure), prior = self._counts(), self._prior
+        return Gamma._of(concentration=prior.concentration + events, rate=prior.rate + exposure)
+
+    def _log_evidence(self) -> Array:
+        penalty = gamma_penalty(self._prior.concentration, self._prior.rate, *self._counts())
+        return self._stats.log_likelihood.value - penalty

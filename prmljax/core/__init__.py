@@ -1,0 +1,1 @@
+"""What every public object shares: pytrees, input checks, base classes and statistics."""

@@ -1,0 +1,179 @@
+"""What every distribution has."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import Batched, spoil
+from prmljax.core.constraints import Constraint
+from prmljax.core.inputs import (
+    Numbers,
+    Shape,
+    as_floats,
+    as_shape,
+    common_shape,
+    is_traced,
+    require,
+)
+from prmljax.numerics.elementary import nan_unless, trailing
+
+
+class Distribution(Batched):
+    """A batch of distributions of one family. Values are (*sample, *batch, *event).
+
+    A family whose value is a pair, such as (mean, precision), has a pair of supports and a pair
+    of event shapes.
+    """
+
+    support: eqx.AbstractVar[Any]
+
+    @property
+    def batch_shape(self) -> Shape:
+        stored = ((getattr(self, name), c) for name, c in self._constraints().items())
+        value, constraint = next(pair for pair in stored if pair[0] is not None)
+        return jnp.shape(value)[: jnp.ndim(value) - constraint.ndim]
+
+    @property
+    def event_shape(self) -> Any:
+        """The shape of one value."""
+        return ()
+
+    def _lacks(self, what: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} has no closed form for {what}")
+
+    @property
+    def mean(self) -> Any:
+        """E[x]: NaN where it does not exist, and inf where it diverges."""
+        raise self._lacks("its mean")
+
+    @property
+    def variance(self) -> Any:
+        """var[x], for each coordinate of the value."""
+        raise self._lacks("its variance")
+
+    @property
+    def std(self) -> Any:
+        """The square root of the variance."""
+        return jax.tree.map(jnp.sqrt, self.variance)
+
+    @property
+    def mode(self) -> Any:
+        """The most probable value."""
+        raise self._lacks("its mode")
+
+    def entropy(self) -> Array:
+        """−E[ln p(x)], in nats."""
+        raise self._lacks("its entropy")
+
+    def _log_prob(self, x: Any) -> Array:
+        """The log density at values that are in the support."""
+        raise self._lacks("its density")
+
+    def _sample(self, key: Array) -> Any:
+        """One draw for each member."""
+        raise NotImplementedError(f"{type(self).__name__} has no sampler")
+
+    def _kl(self, other: Self) -> Array:
+        """KL(self ‖ other), for two batches of one shape."""
+        raise self._lacks("the KL divergence")
+
+    def _check_comparable(self, other: Self) -> None:
+        """Raise if the KL divergence from `other` is not defined, or has no closed form."""
+        if self.event_shape != other.event_shape:
+            raise ValueError(f"event shapes differ: {self.event_shape} and {other.event_shape}")
+
+    def _require_same(self, other: Self, name: str) -> None:
+        """For a KL divergence that has a closed form only if a fixed parameter agrees."""
+        ours, theirs = getattr(self, name), getattr(other, name)
+        if not is_traced(ours, theirs):
+            rule = "the same in both distributions"
+            require(name, rule, np.asarray(ours) == np.asarray(theirs), theirs, " in the second")
+
+    def _parts(self, x: Any) -> tuple:
+        """A value, a support or an event shape, as a tuple with one entry for each part."""
+        return tuple(x) if isinstance(self.support, tuple) else (x,)
+
+    def _whole(self, parts: Any) -> Any:
+        return tuple(parts) if isinstance(self.support, tuple) else parts[0]
+
+    def _with_value(self, x: Numbers, name: str = "x") -> tuple[Self, Any]:
+        """This distribution and a value in one dtype, after a check of the value's shape."""
+        events = self._parts(self.event_shape)
+        if len(events) > 1 and not (isinstance(x, tuple | list) and len(x) == len(events)):
+            raise ValueError(f"a value of {type(self).__name__} is a tuple of {len(events)} arrays")
+        names = [f"{name}[{i}]" for i in range(len(events))] if len(events) > 1 else [name]
+        parts = as_floats(dict(zip(names, self._parts(x), strict=True)), self._dtype)
+        shape = self._batch_of(dict(zip(names, parts, strict=True)), events)
+        common_shape(**{name: shape}, distribution=self.batch_shape)
+        return self._astype(parts[0].dtype), self._whole(parts)
+
+    @staticmethod
+    def _batch_of(arrays: dict[str, Any], events: Sequence[Shape]) -> Shape:
+        """The common shape that comes before each array's event shape."""
+        batches = {}
+        for (name, x), event in zip(arrays.items(), events, strict=True):
+            batches[name] = x.shape[: x.ndim - len(event)]
+            if batches[name] + event != x.shape:
+                raise ValueError(f"{name} must end in the shape {event}, but has shape {x.shape}")
+        return common_shape(**batches)
+
+    def log_prob(self, x: Numbers) -> Array:
+        """ln p(x): −inf off the support, and NaN at NaN."""
+        return on_support(type(self)._log_prob, *self._with_value(x))
+
+    def prob(self, x: Numbers) -> Array:
+        """The density, or the probability of a discrete value."""
+        return jnp.exp(self.log_prob(x))
+
+    def sample(self, key: Array, shape: int | Shape = ()) -> Any:
+        """Independent draws, (*shape, *batch, *event). Continuous ones are reparameterised."""
+        return _sample(self, key, as_shape(shape))
+
+
+@jax.jit(static_argnums=0)
+def on_support(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any) -> Array:
+    """`log_density(d, x)`, but −inf off the support, and NaN at NaN or with bad parameters."""
+    ok = d._valid()
+    d = spoil(ok, d)
+    inside, parts = jnp.ones_like(ok), []
+    support: Constraint
+    for support, part in zip(d._parts(d.support), d._parts(x), strict=True):
+        has = support.contains(part)
+        parts.append(jnp.where(trailing(has, support.ndim), part, support._inner_point(part)))
+        inside &= has
+        ok &= ~jnp.isnan(part).any(tuple(range(-support.ndim, 0)))
+    # The second factor reaches x, whose derivative the masks above would otherwise zero.
+    first = d._parts(x)[0].sum(tuple(range(-d._parts(d.support)[0].ndim, 0)))
+    value = jnp.where(inside, log_density(d, d._whole(parts)), -jnp.inf)
+    return nan_unless(ok, jnp.where(ok, value, first + value))
+
+
+@jax.jit(static_argnames="shape")
+def _sample(d: Distribution, key: Array, shape: Shape) -> Any:
+    d = d.broadcast_to(shape + d.batch_shape)
+    ok = d._valid()
+    return spoil(ok, spoil(ok, d)._sample(key))
+
+
+@jax.jit
+def _kl(p: Distribution, q: Distribution) -> Array:
+    shape = common_shape(p=p.batch_shape, q=q.batch_shape)
+    p, q = p.broadcast_to(shape), q.broadcast_to(shape)
+    ok = p._valid() & q._valid()
+    return nan_unless(ok, spoil(ok, p)._kl(spoil(ok, q)))
+
+
+def kl_divergence(p: Distribution, q: Distribution) -> Array:
+    """KL(p ‖ q) = E_p[ln p(x) − ln q(x)] for two distributions of one family (PRML 1.6.1)."""
+    if type(p) is not type(q) or not isinstance(p, Distribution):
+        names = f"{type(p).__name__} and {type(q).__name__}"
+        raise TypeError(f"kl_divergence needs two distributions of one family, but got {names}")
+    common_shape(p=p.batch_shape, q=q.batch_shape)
+    p._check_comparable(q)
+    dtype = max(p._dtype, q._dtype)
+    return _kl(p._astype(dtype), q._astype(dtype))

@@ -1,0 +1,118 @@
+"""A table of observations on the device: which rows count, and sums over them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.constraints import Constraint, nonnegative
+from prmljax.core.inputs import Shape
+from prmljax.core.pytree import Pytree
+from prmljax.numerics.compensated import Total
+from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.summation import Groups, sum_rows
+
+
+class Schema(NamedTuple):
+    """What a row must hold. Its tests work on NumPy and JAX arrays alike."""
+
+    columns: tuple[tuple[str, Constraint], ...]
+    """The name and the range of each column, `x` first."""
+    relation: tuple[str, Callable[..., Any]] | None = None
+    """A rule that ties `x` to the other columns, in words and as a test."""
+
+    def skipped(self, columns: tuple, weights: Any, omit: bool) -> Any:
+        """The rows that have no effect, whatever else they hold."""
+        skip = False if weights is None else weights == 0
+        if omit:
+            for (_, constraint), x in zip(self.columns, columns, strict=True):
+                skip = skip | (x != x).any(tuple(range(-constraint.ndim, 0)))
+            skip = skip if weights is None else skip | (weights != weights)
+        return skip
+
+    def tests(self, columns: tuple, weights: Any) -> list[tuple[int, object, Any]]:
+        """(column number, rule, which rows keep it). The weights are the last column."""
+        rules = [constraint for _, constraint in self.columns]
+        found: list[tuple[int, object, Any]] = [
+            (i, rule, rule.contains(x))
+            for i, (rule, x) in enumerate(zip(rules, columns, strict=True))
+        ]
+        if weights is not None:
+            found.insert(0, (len(columns), nonnegative, nonnegative.contains(weights)))
+        if self.relation:
+            found.append((0, self.relation[0], self.relation[1](*columns)))
+        return found
+
+
+class Rows(Pytree):
+    """Columns with the row on axis 0, which broadcast against each other; a scalar is shared."""
+
+    columns: tuple[Array, ...]
+    weights: Array | None
+    ids: Array | None
+    schema: Schema = eqx.field(static=True)
+    omit: bool = eqx.field(static=True)
+    num_groups: int | None = eqx.field(static=True)
+    groups: Groups | None = None
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape of a sum over the rows."""
+        if self.num_groups is not None:
+            return (self.num_groups,)
+        x, constraint = self.columns[0], self.schema.columns[0][1]
+        return x.shape[1 : x.ndim - constraint.ndim]
+
+    def indexed(self) -> "Rows":
+        """Ready for `sum`. It takes one pass over the ids."""
+        if self.ids is None or self.num_groups is None:
+            return self
+        return self._replace(groups=Groups.of(self.ids, self.num_groups))
+
+    def ids_in_range(self) -> Array:
+        if self.groups is None:
+            return jnp.array(True)
+        ids, sizes, _ = self.groups
+
+        def excused() -> Array:
+            skip = self.schema.skipped(self.columns, self.weights, self.omit)
+            return (skip | ((ids >= -self.omit) & (ids < len(sizes)))).all()
+
+        return lax.cond(sizes.sum() == len(ids), lambda: jnp.array(True), excused)
+
+    def sum(self, term: Callable[..., tuple[Array, ...]], *table: Array) -> tuple[Total, ...]:
+        """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.
+
+        A skipped row comes with weight 0 and harmless values, and a bad one with NaN throughout.
+        `table` has an entry for each member of the batch.
+        """
+        schema, omit = self.schema, self.omit
+
+        def screened(rows: tuple, table: tuple) -> tuple[Array, ...]:
+            columns, weights = rows
+            skip = jnp.asarray(schema.skipped(columns, weights, omit))
+            ok = jnp.array(True)
+            for _, _, kept in schema.tests(columns, weights):
+                ok &= kept
+            weights = jnp.ones((), columns[0].dtype) if weights is None else weights
+            clean = [
+                jnp.where(trailing(skip, rule.ndim), rule._inner_point(x), x)
+                for (_, rule), x in zip(schema.columns, columns, strict=True)
+            ]
+            ok |= skip
+            clean = [nan_unless(trailing(ok, max(0, x.ndim - ok.ndim)), x) for x in clean]
+            return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table)
+
+        return sum_rows(screened, (self.columns, self.weights), table, self.groups)
+
+    def count_and_sum(self, term: Callable[..., tuple[Array, ...]]) -> tuple[Total, ...]:
+        """The total weight, and then the same as `sum`."""
+        if self.groups is None or self.weights is not None or self.omit:
+            return self.sum(lambda weight, *columns: (weight, *term(weight, *columns)))
+        sums, sizes = self.sum(term), self.groups.sizes
+        ok = ~jnp.isnan(sums[0].value).reshape(len(sizes), -1).any(1)
+        dtype, low = sums[0].value.dtype, sizes % 4096  # two parts, each exact as a float
+        count = Total.of(nan_unless(ok, (sizes - low).astype(dtype))).plus(low.astype(dtype))
+        return count, *sums

@@ -1,0 +1,162 @@
+"""Sufficient statistics that are centred, compensated and mergeable."""
+
+import abc
+import dataclasses
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.batched import spoil
+from prmljax.core.inputs import Shape
+from prmljax.core.pytree import Pytree
+from prmljax.core.rows import Rows
+from prmljax.numerics.compensated import Total
+from prmljax.numerics.elementary import epsilon, share, trailing
+from prmljax.numerics.evidence import rate_pooling_loss, split_pooling_loss
+from prmljax.numerics.saddle import binomial_log_peak, poisson_log_pmf, split_deviance
+
+
+class Statistics(Pytree):
+    """Every field is a `Total` of shape (*batch, *its own event)."""
+
+    count: Total
+    """The total weight of the rows."""
+    _averages: ClassVar[tuple[str, ...]] = ()
+    """The fields that do not grow with the weights."""
+
+    @classmethod
+    @abc.abstractmethod
+    def _of_rows(cls, rows: Rows) -> Self: ...
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        """A bad row makes its member NaN, and an id out of range makes every member NaN."""
+        rows = rows.indexed()
+        return spoil(rows.ids_in_range(), cls._of_rows(rows))
+
+    @classmethod
+    def empty(cls, batch: Shape, dtype: np.dtype) -> Self:
+        zero = Total.of(jnp.zeros(batch, dtype))
+        return cls._of(**{field.name: zero for field in dataclasses.fields(cls)})
+
+    def merged(self, other: Self) -> Self:
+        """The statistics of both data sets together."""
+        return self._of(**{k: t.plus(getattr(other, k)) for k, t in self._fields().items()})
+
+    def discounted(self, factor: Array) -> Self:
+        """The statistics with every weight multiplied by `factor`, which has the batch's shape."""
+        return self._replace(
+            **{
+                name: total.scaled(trailing(factor, total.value.ndim - factor.ndim))
+                for name, total in self._fields().items()
+                if name not in self._averages
+            }
+        )
+
+    def narrow(self) -> Array | None:
+        """For data whose spread matters, where it is near the rounding of their mean."""
+        return None
+
+
+class Outcomes(Statistics):
+    """Binary observations."""
+
+    successes: Total
+    failures: Total
+
+    @classmethod
+    def _of_rows(cls, rows: Rows) -> Self:
+        successes, failures = rows.sum(lambda w, x: (w * x, w * (1 - x)))
+        return cls(successes.plus(failures), successes, failures)
+
+
+class BinomialCounts(Statistics):
+    """Counts out of totals, and their log-likelihood at the best common chance."""
+
+    successes: Total
+    failures: Total
+    log_likelihood: Total
+
+    @classmethod
+    def _of_rows(cls, rows: Rows) -> Self:
+        def log_pmf(w: Array, x: Array, n: Array, p: Array, q: Array) -> tuple[Array]:
+            value = binomial_log_peak(x, n - x) - split_deviance(x, n - x, p, q)
+            return (w * jnp.where(w == 0, 0, value),)
+
+        count, hits, misses = rows.count_and_sum(lambda w, x, n: (w * x, w * (n - x)))
+        trials = hits.value + misses.value
+        (best,) = rows.sum(log_pmf, share(hits.value, trials), share(misses.value, trials))
+        return cls(count, hits, misses, best)
+
+    def merged(self, other: Self) -> Self:
+        counts = (t.value for s in (self, other) for t in (s.successes, s.failures))
+        both = super().merged(other)
+        return both._replace(log_likelihood=both.log_likelihood.plus(-split_pooling_loss(*counts)))
+
+
+class PoissonCounts(Statistics):
+    """Events over exposures, and their log-likelihood at the best common rate."""
+
+    events: Total
+    exposure: Total
+    log_likelihood: Total
+
+    @classmethod
+    def _of_rows(cls, rows: Rows) -> Self:
+        def log_pmf(w: Array, x: Array, exposure: Array, rate: Array) -> tuple[Array]:
+            return (w * jnp.where(w == 0, 0, poisson_log_pmf(x, rate * exposure)),)
+
+        count, events, exposure = rows.count_and_sum(lambda w, x, e: (w * x, w * e))
+        return cls(count, events, exposure, *rows.sum(log_pmf, share(events.value, exposure.value)))
+
+    def merged(self, other: Self) -> Self:
+        counts = (t.value for s in (self, other) for t in (s.events, s.exposure))
+        both = super().merged(other)
+        return both._replace(log_likelihood=both.log_likelihood.plus(-rate_pooling_loss(*counts)))
+
+
+def pooled_mean(mean: Total, weight: Array, other: Total, other_weight: Array) -> Total:
+    """The weighted mean of two means, as a small step from the heavier one."""
+    total, gap = weight + other_weight, other.minus(mean)
+    first = weight >= other_weight
+    return mean.where(first, other).plus(
+        gap * share(jnp.where(first, other_weight, -weight), total)
+    )
+
+
+class Moments(Statistics):
+    """The mean of scalars, and their scatter Σ w (x − mean)²."""
+
+    mean: Total
+    scatter: Total
+    _averages: ClassVar[tuple[str, ...]] = ("mean",)
+
+    @classmethod
+    def _of_rows(cls, rows: Rows) -> Self:
+        def centred(w: Array, x: Array, pivot: Array) -> tuple[Array, Array]:
+            return w * (x - pivot), w * (x - pivot) * (x - pivot)
+
+        # The result is exact for any pivot. One near the mean leaves nothing to cancel.
+        count, total = rows.count_and_sum(lambda w, x: (w * x,))
+        pivot = lax.stop_gradient(share(total.value, count.value))
+        first, second = rows.sum(centred, pivot)
+        shift = share(first.value, count.value)
+        scatter = second.plus(-first.value * shift)
+        constant = scatter.value <= 16 * epsilon(shift) * second.value
+        zero = Total(*(part - lax.stop_gradient(part) for part in scatter))
+        return cls(count, Total.of(pivot).plus(shift), zero.where(constant, scatter))
+
+    def merged(self, other: Self) -> Self:
+        n, m, gap = self.count.value, other.count.value, other.mean.minus(self.mean)
+        count = self.count.plus(other.count)
+        scatter = self.scatter.plus(other.scatter).plus((gap * n) * (gap * share(m, count.value)))
+        return type(self)(count, pooled_mean(self.mean, n, other.mean, m), scatter)
+
+    def offset_from(self, loc: Array) -> Array:
+        return self.mean.minus(Total.of(loc))
+
+    def narrow(self) -> Array:
+        n, rounding = self.count.value, 64 * epsilon(self.mean.value) * self.mean.value
+        return self.scatter.value < n * rounding**2

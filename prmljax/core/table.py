@@ -1,0 +1,189 @@
+"""Read a user's columns into `Rows`, and say in the user's terms what is wrong with them."""
+
+import numbers
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.inputs import Numbers, Shape, as_array, cast, float_dtype, is_traced, require
+from prmljax.core.rows import Rows, Schema
+from prmljax.numerics.summation import MAX_ROWS
+
+MAX_GROUPS = 2**30
+_ENCODE = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
+
+
+def _read_ids(groups: Numbers) -> Any:
+    try:
+        ids = as_array("groups", groups)
+    except ValueError as error:
+        raise ValueError(str(error).replace("real numbers", "integer ids") + _ENCODE) from None
+    if ids.dtype.kind not in "biu":
+        declared = getattr(groups, "dtype", None)  # a pandas or Polars integer column with gaps
+        if ids.size and not str(declared).lower().startswith(("int", "uint")):
+            raise ValueError(f"groups must hold integer ids, but holds {ids.dtype}{_ENCODE}")
+        ids = np.where(np.isnan(ids), -1, ids).astype(np.int64)
+    return ids
+
+
+def _narrow(ids: Any, count: int) -> Any:
+    """As int32. An id that does not fit stays out of range."""
+    if ids.dtype == np.int32:
+        return ids
+    if ids.dtype.itemsize >= 4:
+        if isinstance(ids, Array) or (ids.size and not -2 <= ids.min() <= ids.max() <= count):
+            ids = ids.clip(-2 if ids.dtype.kind == "i" else 0, count)
+    return ids.astype(np.int32)
+
+
+def _read_num_groups(num_groups: Any, batch: Shape) -> int:
+    if num_groups is None:
+        if not batch:
+            raise ValueError("groups needs num_groups, the number of ids, which must be static")
+        return batch[-1]
+    if isinstance(num_groups, Array | np.ndarray) and not is_traced(num_groups):
+        num_groups = num_groups.tolist()
+    if not isinstance(num_groups, numbers.Integral) or not 0 <= int(num_groups) <= MAX_GROUPS:
+        raise ValueError(f"num_groups must be a static integer up to 2**30, but is {num_groups}")
+    return int(num_groups)
+
+
+def _aligned(name: str, column: Any, lead: Shape) -> Any:
+    """A column beside `x`, with axes of length 1 for the batch axes that it lacks."""
+    if column.ndim == 0:
+        return column
+    if len(column) != lead[0]:
+        raise ValueError(f"{name} has {len(column)} rows, but x has {lead[0]}")
+    shape = column.shape + (1,) * (len(lead) - 1) * (column.ndim == 1)
+    if len(shape) != len(lead) or any(a not in (1, b) for a, b in zip(shape, lead, strict=True)):
+        raise ValueError(f"{name} must have shape (), {lead[:1]} or {lead}, but has {column.shape}")
+    return column.reshape(shape)
+
+
+def _host(x: Any) -> Any:
+    return x if x is None or is_traced(x) else np.asarray(x)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows, beside the arrays that they were cast from. The weights are the last of those."""
+
+    rows: Rows
+    names: list[str]
+    given: list[Any]
+    given_ids: Any
+
+    @classmethod
+    def read(
+        cls,
+        schema: Schema,
+        columns: tuple[Numbers, ...],
+        *,
+        event: Shape = (),
+        batch: Shape = (),
+        dtypes: tuple[np.dtype, ...] = (),
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+    ) -> "Table":
+        """`batch` and `dtypes` are those of the object that the rows are for."""
+        if missing not in ("raise", "omit"):
+            raise ValueError(f"missing must be 'raise' or 'omit', but is {missing!r}")
+        names = [name for name, _ in schema.columns] + ["weights"] * (weights is not None)
+        raw = [*columns, weights][: len(names)]
+        given = list(map(as_array, names, raw))
+        dtype = float_dtype(zip(raw, given, strict=True), *dtypes)
+        if given[0].shape == (0,):
+            given[0] = given[0].reshape(0, *event)
+        shape = given[0].shape
+        lead = shape[: len(shape) - len(event)]
+        if not lead or lead + event != shape:
+            wanted = ", ".join(["rows", "*batch", *map(str, event)])
+            hint = "; for a single observation use `observe`" * (shape == event)
+            raise ValueError(f"x must have shape ({wanted}), but has shape {shape}{hint}")
+        if lead[0] > MAX_ROWS:
+            raise ValueError(f"x has {lead[0]} rows; one call takes at most {MAX_ROWS}")
+        given[1:] = [_aligned(n, x, lead) for n, x in zip(names[1:], given[1:], strict=True)]
+
+        given_ids = ids = None
+        if groups is not None:
+            given_ids, num_groups = _read_ids(groups), _read_num_groups(num_groups, batch)
+            if len(lead) > 1:
+                raise ValueError(f"with groups, x must have shape {lead[:1] + event}, not {shape}")
+            if given_ids.shape != lead:
+                raise ValueError(f"groups has shape {given_ids.shape}, but x has {lead[0]} rows")
+            ids = _narrow(given_ids, num_groups)
+        elif num_groups is not None:
+            raise ValueError("num_groups was given without groups")
+
+        arrays = [cast(x, dtype) for x in given]
+        shared = arrays.pop() if weights is not None else None
+        rows = Rows(tuple(arrays), shared, ids, schema, missing == "omit", num_groups)
+        return cls(rows, names, given, given_ids)
+
+    def _skipped(self) -> Any:
+        rows = self.rows
+        skip = rows.schema.skipped(tuple(map(_host, rows.columns)), _host(rows.weights), rows.omit)
+        return skip | (_host(rows.ids) == -1) if rows.omit and rows.ids is not None else skip
+
+    def verify(self, finite: Array) -> None:
+        """Raise for the first bad row that is concrete.
+
+        `finite` says whether the statistics came out finite. If they did, the rows are good,
+        and are not read again.
+        """
+        if not is_traced(finite) and finite:
+            return
+        rows, skip = self.rows, self._skipped()
+        if rows.ids is not None:
+            ids = _host(rows.ids)
+            ok = skip | ((ids >= 0) & (ids < rows.num_groups))
+            rule = f"ids from 0 to {(rows.num_groups or 0) - 1} (or -1 with missing='omit')"
+            require("groups", rule, ok, self.given_ids)
+        with np.errstate(all="ignore"):
+            tests = rows.schema.tests(tuple(map(_host, rows.columns)), _host(rows.weights))
+        for column, words, ok in tests:
+            name, values = self.names[column], self.given[column]
+            if not is_traced(ok, skip, values):
+                values = np.asarray(values)
+                gap = np.isnan(values).any(tuple(range(np.ndim(ok), values.ndim)))
+                hint = "; pass missing='omit' to skip such rows"
+                require(name, words, ok | skip | ~gap, values, hint)
+                require(name, words, ok | skip, values)
+        if not is_traced(finite):
+            raise ValueError(
+                f"the statistics of x overflow {rows.columns[0].dtype}; "
+                "rescale the data, or turn on jax_enable_x64"
+            )
+
+    def warn_if_blurred(self, narrow: Array) -> None:
+        """Warn if the cast lost the spread of x. `narrow` marks the members where it may have."""
+        given, x = self.given[0], self.rows.columns[0]
+        if is_traced(narrow, self.rows) or given.dtype == x.dtype or not np.any(narrow):
+            return
+        ids = np.zeros(len(x), int) if self.rows.ids is None else np.asarray(self.rows.ids)
+        marked = np.asarray(narrow).reshape(self.rows.num_groups or 1, -1)
+        used = ~np.asarray(self._skipped())
+        used = np.broadcast_to(used.reshape(used.shape + (1,) * (x.ndim - used.ndim)), x.shape)
+        row, column = np.nonzero(marked.take(ids, 0, mode="clip") & used.reshape(len(x), -1))
+        exact, rounded = (
+            np.reshape(a, (len(x), -1))[row, column].astype(float) for a in (given, x)
+        )
+        _, first, member = np.unique(ids[row] * marked.shape[1] + column, True, True)
+        size, shifted = np.bincount(member), exact - exact[first][member]
+        scatter = np.bincount(member, shifted**2) - np.bincount(member, shifted) ** 2 / size
+        blurred = np.bincount(member, (exact - rounded) ** 2) > 1e-4 * scatter
+        blurred &= scatter > size * (1e-14 * exact[first]) ** 2
+        # Among many small groups, a few have two or three close values by chance.
+        if (blurred & (size >= 5)).any() or blurred.sum() > 0.01 * marked.size:
+            warnings.warn(
+                f"x loses its spread when cast to {jnp.dtype(x.dtype)}: values near "
+                f"{exact[first][blurred][0]:.9g} differ by little more than their rounding. "
+                "Subtract an offset first, or turn on jax_enable_x64.",
+                stacklevel=4,
+            )

@@ -1,0 +1,117 @@
+"""The Beta distribution."""
+
+from typing import Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import positive, unit_interval
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers
+from prmljax.core.univariate import Univariate
+from prmljax.numerics.elementary import divide, share
+from prmljax.numerics.quantiles import beta_quantile
+from prmljax.numerics.saddle import (
+    beta_log_peak,
+    digamma,
+    digamma_rise,
+    gamma_entropy,
+    mixing_entropy,
+    shape_divergence,
+    split_deviance,
+)
+from prmljax.numerics.samplers import below_one, beta_draw, keep_positive
+from prmljax.numerics.shapes import concentration_from_logs
+from prmljax.numerics.tails import Tails, beta_tails
+
+
+@final
+class Beta(Univariate, ClosedFormFamily):
+    """Beta(μ | a, b) (PRML 2.1.1): `alpha` is a and `beta` is b.
+
+    η = (a, b) and u(x) = (ln x, ln(1 − x)).
+
+    >>> pj.Beta(2.0, 6.0).mean
+    Array(0.25, dtype=float32)
+    """
+
+    alpha: Array = parameter(positive)
+    beta: Array = parameter(positive)
+    support = unit_interval
+
+    def __init__(self, alpha: Numbers, beta: Numbers) -> None:
+        self._store(alpha=alpha, beta=beta)
+
+    def _shares(self) -> tuple[Array, Array]:
+        """E[x] and E[1 − x]."""
+        total = self.alpha + self.beta
+        return divide(self.alpha, total), divide(self.beta, total)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return self._shares()[0]
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        p, q = self._shares()
+        return divide(p * q, self.alpha + self.beta + 1)
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        """NaN where the density is flat, or infinite at both ends."""
+        a, b = self.alpha - 1, self.beta - 1
+        up, down = jnp.where(a > 0, a, 0), jnp.where(b > 0, b, 0)
+        end = jnp.where((a < 0) == (b < 0), jnp.nan, jnp.where(a < 0, 0.0, 1.0))
+        return jnp.where(up + down > 0, share(up, up + down), end)
+
+    @guarded
+    def entropy(self) -> Array:
+        a, b = self.alpha, self.beta
+        return gamma_entropy(a) + gamma_entropy(b) - gamma_entropy(a + b) - digamma(a + b)
+
+    def _log_prob(self, x: Array) -> Array:
+        a, b = self.alpha, self.beta
+        p, q = self._shares()
+        return beta_log_peak(a, b) - jnp.log(p * q) - split_deviance(a, b, x, 1 - x, extra=1)
+
+    def _kl(self, other: Self) -> Array:
+        a, b, c, d = self.alpha, self.beta, other.alpha, other.beta
+        shapes = shape_divergence(a, c) + shape_divergence(b, d) - shape_divergence(a + b, c + d)
+        return shapes + split_deviance(c, d, *self._shares())
+
+    def _sample(self, key: Array) -> Array:
+        return below_one(keep_positive(beta_draw(key, self.alpha, self.beta)[0]))
+
+    def _tails(self, x: Array) -> Tails:
+        return beta_tails(self.alpha, self.beta, x, 1 - x)
+
+    def _quantile(self, p: Array, q: Array) -> Array:
+        return beta_quantile(self.alpha, self.beta, p, q)
+
+    def _natural(self) -> Arrays:
+        return self.alpha, self.beta
+
+    def _from_natural(self, a: Array, b: Array) -> Self:
+        return self._unchecked(alpha=a, beta=b)
+
+    def _expected_stats(self) -> Arrays:
+        return -digamma_rise(self.alpha, self.beta), -digamma_rise(self.beta, self.alpha)
+
+    def _from_mean(self, *mean_logs: Array) -> Self:
+        return self._from_natural(
+            *jnp.unstack(concentration_from_logs(jnp.stack(mean_logs, -1)), axis=-1)
+        )
+
+    def _stats(self, x: Array) -> Arrays:
+        return jnp.log(x), jnp.log1p(-x)
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x) - jnp.log1p(-x)
+
+    def _log_normalizer(self, a: Array, b: Array) -> Array:
+        return -beta_log_peak(a, b) - mixing_entropy(a, b)

@@ -1,0 +1,58 @@
+"""The binomial distribution."""
+
+from typing import Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import parameter
+from prmljax.core.constraints import Interval, count, up_to
+from prmljax.core.inputs import Numbers
+from prmljax.distributions.trials import Trials
+from prmljax.numerics.saddle import binomial_log_peak, mixing_entropy, split_deviance
+from prmljax.numerics.samplers import binomial_draw
+from prmljax.numerics.tails import Tails, beta_tails
+
+
+@final
+class Binomial(Trials):
+    """Bin(m | N, μ) (PRML 2.9): `total_count` is N, `probs` μ and `logits` ln(μ / (1 − μ)).
+
+    For a fixed N, η = (logit μ,) and u(x) = (x,).
+
+    >>> pj.Binomial(1e7, 0.25).log_prob(2.5e6).round(3)
+    Array(-8.141, dtype=float32)
+    """
+
+    total_count: Array = parameter(count)
+
+    def __init__(
+        self, total_count: Numbers, probs: Numbers = None, *, logits: Numbers = None
+    ) -> None:
+        self._store_chance(probs, logits, total_count=total_count)
+
+    @property
+    def support(self) -> Interval:
+        return up_to(self.total_count)
+
+    def _trials(self) -> Array:
+        return self.total_count
+
+    def _check_comparable(self, other: Self) -> None:
+        self._require_same(other, "total_count")
+
+    def _log_prob(self, x: Array) -> Array:
+        failures = self.total_count - x
+        return binomial_log_peak(x, failures) - split_deviance(x, failures, *self._chances())
+
+    def _sample(self, key: Array) -> Array:
+        return binomial_draw(key, self.total_count, *self._chances()[:2])
+
+    def _tails(self, x: Array) -> Tails:
+        everything = x >= self.total_count
+        failures = jnp.where(everything, 1, self.total_count - x)
+        return beta_tails(x + 1, failures, *self._chances()).flipped().fixed(x < 0, everything)
+
+    def _log_base(self, x: Array) -> Array:
+        failures = self.total_count - x
+        return binomial_log_peak(x, failures) + mixing_entropy(x, failures)

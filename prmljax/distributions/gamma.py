@@ -1,0 +1,108 @@
+"""The Gamma distribution."""
+
+from typing import Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import nonnegative, positive
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers
+from prmljax.core.univariate import Univariate
+from prmljax.numerics.elementary import divide, log, log_ratio, times_exp
+from prmljax.numerics.quantiles import gamma_offset
+from prmljax.numerics.saddle import (
+    deviance,
+    digamma_gap,
+    factorial_excess,
+    gamma_divergence,
+    gamma_entropy,
+    gamma_log_normalizer,
+)
+from prmljax.numerics.samplers import gamma_draw
+from prmljax.numerics.shapes import shape_from_gap
+from prmljax.numerics.tails import Tails, gamma_tails
+
+
+@final
+class Gamma(Univariate, ClosedFormFamily):
+    """Gam(λ | a, b) (PRML 2.146): `concentration` is a and `rate` is b.
+
+    η = (a, −b) and u(x) = (ln x, x).
+
+    >>> pj.Gamma(2.0, 1.0).log_sf(800.0).round(1)
+    Array(-793.3, dtype=float32)
+    """
+
+    concentration: Array = parameter(positive)
+    rate: Array = parameter(positive)
+    support = nonnegative
+
+    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
+        self._store(concentration=concentration, rate=rate)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return divide(self.concentration, self.rate)
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return divide(self.mean, self.rate)
+
+    @property
+    @guarded
+    def std(self) -> Array:
+        return divide(jnp.sqrt(self.concentration), self.rate)
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        return divide(jnp.maximum(self.concentration - 1, 0), self.rate)
+
+    @guarded
+    def entropy(self) -> Array:
+        return gamma_entropy(self.concentration) - jnp.log(self.rate)
+
+    def _log_prob(self, x: Array) -> Array:
+        a, log_rate = self.concentration, jnp.log(self.rate)
+        distance = deviance(a, self.rate * x, log_m=log_rate + log(x), extra=1)
+        return log_rate - factorial_excess(a) - distance
+
+    def _kl(self, other: Self) -> Array:
+        return gamma_divergence(self.concentration, self.rate, other.concentration, other.rate)
+
+    def _sample(self, key: Array) -> Array:
+        return gamma_draw(key, self.concentration, self.rate)
+
+    def _tails(self, x: Array) -> Tails:
+        return gamma_tails(self.concentration, self.rate * x, log_m=jnp.log(self.rate) + log(x))
+
+    def _quantile(self, p: Array, q: Array) -> Array:
+        return times_exp(self.mean, gamma_offset(self.concentration, p, q))
+
+    def _natural(self) -> Arrays:
+        return self.concentration, -self.rate
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return self._unchecked(concentration=first, rate=-second)
+
+    def _expected_stats(self) -> Arrays:
+        a = self.concentration
+        return log_ratio(a, self.rate) - digamma_gap(a), self.mean
+
+    def _from_mean(self, mean_log: Array, mean: Array) -> Self:
+        a = shape_from_gap(jnp.log(mean) - mean_log)
+        return self._unchecked(concentration=a, rate=divide(a, mean))
+
+    def _stats(self, x: Array) -> Arrays:
+        return jnp.log(x), x
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return gamma_log_normalizer(first, -second)

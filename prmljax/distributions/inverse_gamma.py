@@ -1,0 +1,109 @@
+"""The inverse Gamma distribution."""
+
+from typing import Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import positive
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers
+from prmljax.core.univariate import Univariate
+from prmljax.distributions.gamma import Gamma
+from prmljax.numerics.elementary import divide, log_ratio, over_positive, times_exp
+from prmljax.numerics.quantiles import gamma_offset
+from prmljax.numerics.saddle import deviance, gamma_log_normalizer, log_peak
+from prmljax.numerics.samplers import gamma_offset_draw, keep_positive
+from prmljax.numerics.tails import Tails, gamma_tails
+
+
+@final
+class InverseGamma(Univariate, ClosedFormFamily):
+    """The law of 1 / λ for λ a Gam(a, b) (PRML 2.3.6): `concentration` is a and `scale` is b.
+
+    η = (−a, −b) and u(x) = (ln x, 1 / x).
+
+    >>> pj.InverseGamma(3.0, 4.0).mean
+    Array(2., dtype=float32)
+    """
+
+    concentration: Array = parameter(positive)
+    scale: Array = parameter(positive)
+    support = positive
+
+    def __init__(self, concentration: Numbers, scale: Numbers) -> None:
+        self._store(concentration=concentration, scale=scale)
+
+    def _reciprocal(self) -> Gamma:
+        return Gamma._of(concentration=self.concentration, rate=self.scale)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return over_positive(self.scale, self.concentration - 1)
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return self.std**2
+
+    @property
+    @guarded
+    def std(self) -> Array:
+        a = self.concentration
+        finite = self.mean / jnp.sqrt(jnp.where(a > 2, a - 2, 1))
+        return jnp.where(a > 2, finite, jnp.where(a > 1, jnp.inf, jnp.nan))
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        return divide(self.scale, self.concentration + 1)
+
+    @guarded
+    def entropy(self) -> Array:
+        return self._reciprocal().entropy() + 2 * self._expected_stats()[0]
+
+    def _log_prob(self, x: Array) -> Array:
+        a, b = self.concentration, self.scale
+        return log_peak(a) - deviance(a, divide(b, x), log_m=log_ratio(b, x)) - jnp.log(x)
+
+    def _kl(self, other: Self) -> Array:
+        return self._reciprocal()._kl(other._reciprocal())
+
+    def _at_offset(self, offset: Array) -> Array:
+        return times_exp(divide(self.scale, self.concentration), -offset)
+
+    def _sample(self, key: Array) -> Array:
+        return keep_positive(self._at_offset(gamma_offset_draw(key, self.concentration)))
+
+    def _tails(self, x: Array) -> Tails:
+        a, b = self.concentration, self.scale
+        return gamma_tails(a, divide(b, x), log_m=log_ratio(b, x)).flipped()
+
+    def _quantile(self, p: Array, q: Array) -> Array:
+        return self._at_offset(gamma_offset(self.concentration, q, p))
+
+    def _natural(self) -> Arrays:
+        return -self.concentration, -self.scale
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return self._unchecked(concentration=-first, scale=-second)
+
+    def _expected_stats(self) -> Arrays:
+        mean_log, mean = self._reciprocal()._expected_stats()
+        return -mean_log, mean
+
+    def _from_mean(self, mean_log: Array, mean_inverse: Array) -> Self:
+        gamma = self._reciprocal()._from_mean(-mean_log, mean_inverse)
+        return self._unchecked(concentration=gamma.concentration, scale=gamma.rate)
+
+    def _stats(self, x: Array) -> Arrays:
+        return jnp.log(x), divide(1.0, x)
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return gamma_log_normalizer(-first, -second)

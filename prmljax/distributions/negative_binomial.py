@@ -1,0 +1,98 @@
+"""The negative binomial distribution."""
+
+from typing import Self, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import count, positive
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers
+from prmljax.core.univariate import Counting
+from prmljax.numerics.elementary import divide, log1mexp, nan_unless
+from prmljax.numerics.evidence import gamma_penalty, peak_growth
+from prmljax.numerics.saddle import factorial_excess, mixing_entropy, split_deviance
+from prmljax.numerics.samplers import gamma_draw, poisson_draw
+from prmljax.numerics.tails import Tails, beta_tails
+
+
+@final
+class NegativeBinomial(Counting, ClosedFormFamily):
+    """A Poisson whose rate is a Gam(a, b): `concentration` is a and `rate` is b.
+
+    SciPy's `nbinom(n, p)` has n = a and p = b / (1 + b).
+    For a fixed a, η = (−ln(1 + b),) and u(x) = (x,).
+
+    >>> pj.NegativeBinomial(6.0, 2.0).variance
+    Array(4.5, dtype=float32)
+    """
+
+    concentration: Array = parameter(positive)
+    rate: Array = parameter(positive)
+    support = count
+
+    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
+        self._store(concentration=concentration, rate=rate)
+
+    def _chances(self) -> tuple[Array, Array]:
+        return divide(self.rate, 1 + self.rate), divide(1.0, 1 + self.rate)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return divide(self.concentration, self.rate)
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return self.mean + divide(self.mean, self.rate)
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        return jnp.floor(jnp.maximum(self.concentration - 1, 0) / self.rate)
+
+    def _log_prob(self, x: Array) -> Array:
+        exposure = jnp.ones((), x.dtype)
+        return -factorial_excess(x) - gamma_penalty(self.concentration, self.rate, x, exposure)
+
+    def _check_comparable(self, other: Self) -> None:
+        self._require_same(other, "concentration")
+
+    def _kl(self, other: Self) -> Array:
+        value = split_deviance(self.concentration, self.mean, *other._chances())
+        return nan_unless(self.concentration == other.concentration, value)
+
+    def _sample(self, key: Array) -> Array:
+        first, second = jax.random.split(key)
+        mixing = jax.lax.stop_gradient((self.concentration, self.rate))
+        return poisson_draw(second, gamma_draw(first, *mixing))
+
+    def _tails(self, x: Array) -> Tails:
+        return beta_tails(self.concentration, x + 1, *self._chances())
+
+    def _natural(self) -> Arrays:
+        return (-jnp.log1p(self.rate),)
+
+    def _from_natural(self, eta: Array) -> Self:
+        return self._unchecked(concentration=self.concentration, rate=jnp.expm1(-eta))
+
+    def _expected_stats(self) -> Arrays:
+        return (self.mean,)
+
+    def _from_mean(self, mean: Array) -> Self:
+        a = self.concentration
+        return self._unchecked(concentration=a, rate=divide(a, mean))
+
+    def _stats(self, x: Array) -> Arrays:
+        return (x,)
+
+    def _log_base(self, x: Array) -> Array:
+        a = self.concentration
+        return mixing_entropy(a, x) - peak_growth(a, x) - factorial_excess(x)
+
+    def _log_normalizer(self, eta: Array) -> Array:
+        return -self.concentration * log1mexp(eta)

@@ -1,0 +1,104 @@
+"""The Gaussian of one variable."""
+
+from typing import Self, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import positive, real
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers, exactly_one, parameters
+from prmljax.core.univariate import Symmetric
+from prmljax.numerics.elementary import LOG_2PI, divide, log_ratio
+from prmljax.numerics.quantiles import normal_quantile
+from prmljax.numerics.saddle import deviance
+from prmljax.numerics.tails import Tails, normal_tails
+
+
+@final
+class Normal(Symmetric, ClosedFormFamily):
+    """N(x | μ, σ²) (PRML 2.3): `loc` is μ, `scale` σ, `variance` σ² and `precision` λ = 1 / σ².
+
+    η = (λμ, −λ / 2) and u(x) = (x, x²).
+
+    >>> pj.Normal(1.0, variance=4.0).scale
+    Array(2., dtype=float32)
+    """
+
+    loc: Array = parameter(real)
+    scale: Array = parameter(positive)
+    support = real
+
+    def __init__(
+        self,
+        loc: Numbers,
+        scale: Numbers = None,
+        *,
+        variance: Numbers = None,
+        precision: Numbers = None,
+    ) -> None:
+        name, value = exactly_one(scale=scale, variance=variance, precision=precision)
+        self.loc, spread = parameters(loc=(loc, real), **{name: (value, positive)})
+        self.scale = self._to_scale(name, spread)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return self.loc
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return self.scale**2
+
+    @property
+    @guarded
+    def std(self) -> Array:
+        return self.scale
+
+    @guarded
+    def entropy(self) -> Array:
+        return jnp.log(self.scale) + (LOG_2PI + 1) / 2
+
+    def _log_prob(self, x: Array) -> Array:
+        z = self._standardize(x)
+        return -z * (z / 2) - jnp.log(self.scale) - LOG_2PI / 2
+
+    def _kl(self, other: Self) -> Array:
+        ratio = divide(self.scale, other.scale)
+        gap = divide(self.scale - other.scale, other.scale) * (ratio + 1)
+        spread = deviance(jnp.ones_like(gap), ratio**2, gap, 2 * log_ratio(self.scale, other.scale))
+        return (spread + other._standardize(self.loc) ** 2) / 2
+
+    def _sample(self, key: Array) -> Array:
+        return self.loc + self.scale * jax.random.normal(key, self.batch_shape, self._dtype)
+
+    def _tails(self, x: Array) -> Tails:
+        return normal_tails(self._standardize(x))
+
+    def _standard_quantile(self, p: Array, q: Array) -> Array:
+        return normal_quantile(p, q)
+
+    def _natural(self) -> Arrays:
+        return self.loc * self.precision, -self.precision / 2
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return self._unchecked(loc=divide(first, -2 * second), scale=jax.lax.rsqrt(-2 * second))
+
+    def _expected_stats(self) -> Arrays:
+        return self.loc, self.loc**2 + self.scale**2
+
+    def _from_mean(self, mean: Array, square: Array) -> Self:
+        return self._unchecked(loc=mean, scale=jnp.sqrt(square - mean**2))
+
+    def _stats(self, x: Array) -> Arrays:
+        return x, x**2
+
+    def _log_base(self, x: Array) -> Array:
+        return jnp.full_like(x, -LOG_2PI / 2)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return first * divide(first, -4 * second) - jnp.log(-2 * second) / 2

@@ -1,0 +1,96 @@
+"""Student's t of one variable."""
+
+from typing import final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.constraints import extended_positive, positive, real
+from prmljax.core.inputs import Numbers, exactly_one, parameters
+from prmljax.core.univariate import Symmetric
+from prmljax.numerics.elementary import divide, nan_unless, trailing
+from prmljax.numerics.quantiles import student_quantile
+from prmljax.numerics.saddle import digamma_rise
+from prmljax.numerics.samplers import gamma_offset_draw
+from prmljax.numerics.tails import Tails, finite_df, student_log_density, student_tails
+
+
+def variance_factor(df: Array) -> Array:
+    """df / (df − 2): inf where the variance diverges, and NaN where there is no mean."""
+    usable = finite_df(jnp.where(df > 2, df, 3))
+    return jnp.where(df > 2, divide(usable, usable - 2), jnp.where(df > 1, jnp.inf, jnp.nan))
+
+
+def standard_entropy(df: Array, dim: int) -> Array:
+    a, half = finite_df(df) / 2, jnp.asarray(dim / 2, df.dtype)
+    return (a + half) * digamma_rise(a, half) - student_log_density(df, jnp.zeros_like(df), dim)
+
+
+def mixture_draw(key: Array, df: Array, loc: Array, gaussian: Array) -> Array:
+    """loc + gaussian / √τ with τ a Gamma(df / 2, df / 2) (PRML 2.160), kept finite."""
+    limit = jnp.finfo(df.dtype).max
+    log_stretch = -gamma_offset_draw(key, finite_df(df) / 2) / 2
+    stretch = jnp.exp(jnp.minimum(log_stretch, jnp.log(limit) - 1))
+    return jnp.clip(loc + gaussian * trailing(stretch, gaussian.ndim - df.ndim), -limit, limit)
+
+
+@final
+class StudentT(Symmetric):
+    """St(x | μ, λ, ν) (PRML 2.3.7): `df` is ν, `loc` μ, `precision` λ and `scale` 1 / √λ.
+
+    The scale is 1 unless it or the precision is given. `df=inf` is the Gaussian.
+
+    >>> pj.StudentT(3.0).log_prob(1e20).round(2)
+    Array(-183.01, dtype=float32)
+    """
+
+    df: Array = parameter(extended_positive)
+    loc: Array = parameter(real)
+    scale: Array = parameter(positive)
+    support = real
+
+    def __init__(
+        self, df: Numbers, loc: Numbers = 0.0, scale: Numbers = None, *, precision: Numbers = None
+    ) -> None:
+        if scale is None and precision is None:
+            scale = 1.0
+        name, value = exactly_one(scale=scale, precision=precision)
+        self.df, self.loc, spread = parameters(
+            df=(df, extended_positive), loc=(loc, real), **{name: (value, positive)}
+        )
+        self.scale = self._to_scale(name, spread)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return nan_unless(self.df > 1, self.loc)
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return self.scale**2 * variance_factor(self.df)
+
+    @property
+    @guarded
+    def std(self) -> Array:
+        return self.scale * jnp.sqrt(variance_factor(self.df))
+
+    @guarded
+    def entropy(self) -> Array:
+        return jnp.log(self.scale) + standard_entropy(self.df, 1)
+
+    def _log_prob(self, x: Array) -> Array:
+        return student_log_density(self.df, self._standardize(x)) - jnp.log(self.scale)
+
+    def _sample(self, key: Array) -> Array:
+        first, second = jax.random.split(key)
+        gaussian = self.scale * jax.random.normal(first, self.batch_shape, self._dtype)
+        return mixture_draw(second, self.df, self.loc, gaussian)
+
+    def _tails(self, x: Array) -> Tails:
+        return student_tails(self.df, self._standardize(x))
+
+    def _standard_quantile(self, p: Array, q: Array) -> Array:
+        return student_quantile(self.df, p, q)

@@ -1,0 +1,1 @@
+"""Stable building blocks: arrays in, arrays out. Nothing here is public."""

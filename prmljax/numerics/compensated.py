@@ -1,0 +1,42 @@
+"""Running totals that carry their own rounding error."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
+    # Ordering by size, unlike the branch-free form, survives XLA's folding of (x + c) − c.
+    larger = abs(x) > abs(y)
+    big, small = jnp.where(larger, x, y), jnp.where(larger, y, x)
+    total = big + small
+    return total, small - (total - big)
+
+
+class Total(NamedTuple):
+    """The number value + error, where `value` is the nearest float to it."""
+
+    value: Array
+    error: Array
+
+    @classmethod
+    def of(cls, value: Array) -> "Total":
+        return cls(value, jnp.zeros_like(value))
+
+    def plus(self, other: "Total | Array") -> "Total":
+        value, error = other if isinstance(other, Total) else (other, 0.0)
+        total, lost = _exact_sum(self.value, value)
+        return Total(*_exact_sum(total, lost + (self.error + error)))
+
+    def minus(self, other: "Total") -> Array:
+        return (self.value - other.value) + (self.error - other.error)
+
+    def scaled(self, factor: Array) -> "Total":
+        """Times a factor in [0, 1]. One near 1 is a small subtraction, so repeats do not drift."""
+        whole = jnp.where(factor > 0.5, jnp.ones_like(factor), 0)
+        kept = Total(self.value * whole, self.error * factor)
+        return kept.plus(self.value * (factor - whole))
+
+    def where(self, condition: Array, other: "Total") -> "Total":
+        return Total(*(jnp.where(condition, x, y) for x, y in zip(self, other, strict=True)))

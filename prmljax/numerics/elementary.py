@@ -1,0 +1,141 @@
+"""Elementary functions whose values and derivatives hold over the whole float range."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def by_precision(x: Array, single: T, double: T) -> T:
+    """Pick a constant, such as a number of terms, for the precision of `x`."""
+    return double if x.dtype == jnp.float64 else single
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def nan_unless(ok: Array, x: Array) -> Array:
+    """NaN where not `ok`. It is a product, so that derivatives are NaN there too."""
+    return x * jnp.where(ok, jnp.ones((), x.dtype), jnp.nan)
+
+
+def trailing(x: Array, ndim: int) -> Array:
+    """Append `ndim` axes of length 1."""
+    return x.reshape(x.shape + (1,) * ndim)
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Σ coefficients[k] xᵏ, unrolled so that it fuses with its neighbours."""
+    total = coefficients[-1] * x + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
+        total = total * x + coefficient
+    return total
+
+
+@jax.custom_jvp
+def divide(x: ArrayLike, y: Array) -> Array:
+    """x / y. JAX's own derivative forms y², which leaves float32 outside 1e±19."""
+    return x / y
+
+
+@divide.defjvp
+def _divide_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x, y), (dx, dy) = primals, tangents
+    quotient = divide(x, y)
+    return quotient, divide(dx - quotient * dy, y)
+
+
+def share(part: Array, whole: Array) -> Array:
+    """part / whole, and 0 when the whole is 0."""
+    return divide(part, jnp.where(whole == 0, 1, whole))
+
+
+def over_positive(x: Array, y: Array) -> Array:
+    """x / y for a moment that diverges unless y > 0."""
+    return jnp.where(y > 0, divide(x, jnp.where(y > 0, y, 1)), jnp.inf)
+
+
+def log(x: Array) -> Array:
+    """ln x with a zero derivative at 0, so that a branch not taken cannot spread NaN."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def sqrt(x: Array) -> Array:
+    """√x with a zero derivative at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def times_log(factor: Array, logarithm: Array) -> Array:
+    """factor × logarithm, where 0 × ∞ is 0 and an infinite logarithm has no derivative."""
+    infinite = jnp.isinf(logarithm)
+    limit = jax.lax.stop_gradient(jnp.where(factor == 0, 0, factor * logarithm))
+    return jnp.where(infinite, limit, factor * jnp.where(infinite, 0, logarithm))
+
+
+@jax.jit
+def log_ratio(x: Array, y: Array, log_x: Array | None = None) -> Array:
+    """ln(x / y), even if the quotient, or `x` itself given `log_x`, leaves the float range."""
+    quotient = x / y
+    moderate = (quotient > 1e-8) & (quotient < 1e8)
+    direct = jnp.log(divide(jnp.where(moderate, x, 1), jnp.where(moderate, y, 1)))
+    return jnp.where(moderate, direct, (log(x) if log_x is None else log_x) - log(y))
+
+
+def log_growth(base: Array, increase: Array) -> Array:
+    """ln(1 + increase / base), even if the quotient overflows."""
+    small = increase < base
+    direct = jnp.log1p(divide(jnp.where(small, increase, 0), base))
+    return jnp.where(small, direct, log_ratio(base + increase, base))
+
+
+def log1mexp(x: Array) -> Array:
+    """ln(1 − eˣ) for x ≤ 0."""
+    close = x > -math.log(2)
+    return jnp.where(close, log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(jnp.where(close, -1, x))))
+
+
+def softplus(z: Array) -> Array:
+    """ln(1 + eᶻ). JAX's own has a second derivative of 0 once the sigmoid rounds to 1."""
+    return jnp.where(z < 0, 0, z) + jnp.log1p(jnp.exp(jnp.where(z < 0, z, -z)))
+
+
+def sigmoid(z: Array) -> Array:
+    """1 / (1 + e⁻ᶻ), with a derivative that holds where the value rounds to 1."""
+    small = jax.nn.sigmoid(jnp.where(z < 0, z, -z))
+    return jnp.where(z < 0, small, 1 - small)
+
+
+def times_exp(x: Array, t: Array) -> Array:
+    """x eᵗ, even if eᵗ alone leaves the float range."""
+    root = jnp.exp(t / 2)
+    return x * root * root
+
+
+def exp_excess(x: Array) -> Array:
+    """eˣ − 1 − x."""
+    small = abs(x) < 1
+    s = jnp.where(small, x, 0)
+    series = [1 / math.factorial(k) for k in range(2, by_precision(x, 11, 19))]
+    return jnp.where(small, s * s * polynomial(series, s), jnp.exp(x) - 1 - x)
+
+
+def atanh_excess(v: Array) -> Array:
+    """2 (atanh v − v) for |v| ≤ ⅓."""
+    series = [2 / k for k in range(3, by_precision(v, 17, 35), 2)]
+    return v * v * v * polynomial(series, v * v)
+
+
+def log_deficit(x: Array) -> Array:
+    """x − ln(1 + x)."""
+    small = (x > -0.5) & (x < 1)
+    v = x / (2 + x)
+    return jnp.where(small, x * v - atanh_excess(jnp.where(small, v, 0)), x - jnp.log(1 + x))

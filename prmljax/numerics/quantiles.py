@@ -1,0 +1,175 @@
+"""Inverses of the tails. Each takes both levels, p and q = 1 − p, and trusts the smaller.
+
+The Gamma and the Beta are solved for t, the offset of ln x or logit x from its mode. Their
+log tails are concave in t, and t stays exact where x would underflow or round to its mean.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    divide,
+    epsilon,
+    log_growth,
+    log_ratio,
+    softplus,
+    times_exp,
+)
+from prmljax.numerics.roots import bracketed, implicit
+from prmljax.numerics.saddle import beta_log_peak, log_peak
+from prmljax.numerics.tails import (
+    Tails,
+    beta_tails,
+    finite_df,
+    gamma_tails,
+    normal_tails,
+    student_tails,
+)
+
+
+def _log_levels(p: Array, q: Array) -> tuple[Array, Array]:
+    small = jnp.where(p < q, p, q)
+    own, other = jnp.log(small), jnp.log1p(-small)
+    return jnp.where(p < q, own, other), jnp.where(p < q, other, own)
+
+
+def _miss(tails: Tails, log_p: Array | float, log_q: Array | float) -> tuple[Array, Array]:
+    """How far the log of the nearer tail is from its level, and the slope of that."""
+    hazard = jnp.exp(tails.log_hazard)
+    miss = tails.log_near - jnp.where(tails.is_lower, log_p, log_q)
+    return miss, jnp.where(tails.is_lower, hazard, -hazard)
+
+
+def _halley(
+    local: Callable[[Array], tuple[Tails, Array, Array]],
+    log_p: Array,
+    log_q: Array,
+    start: Array,
+    low: Array,
+    high: Array,
+) -> Array:
+    """`local(t)` is the tails, and the first two derivatives of minus the log density."""
+
+    def propose(t: Array) -> tuple[Array, Array]:
+        tails, gap, curvature = local(t)
+        miss, slope = _miss(tails, log_p, log_q)
+        newton, bend = -miss / slope, -gap - slope
+        step = newton / jnp.clip(1 + newton * bend / 2, 0.5, 2)
+        # The error after a Halley step is the cube of the step in local units.
+        size = abs(newton) * (abs(bend) + abs(slope) + jnp.sqrt(curvature))
+        return step, size < (8 * epsilon(t)) ** (1 / 3)
+
+    return bracketed(propose, start, low, high)
+
+
+def _offset_bound(log_level: Array, a: Array, log_scale: Array) -> Array:
+    """A t below the quantile, from tail(t) ≤ exp(log_scale + a t) / a, with room for rounding."""
+    noise = 64 * epsilon(a) * (abs(log_level) + abs(log_scale) + abs(jnp.log(a)))
+    return (log_level + jnp.log(a) - log_scale - noise) / a
+
+
+def _fisher_start(z: Array, a: Array, b: Array | float) -> Array:
+    """Abramowitz and Stegun 26.5.22, which holds for shapes of about 1 and more."""
+    u, v = 1 / (2 * a.clip(0.75) - 1), 1 / (2 * jnp.maximum(b, 0.75) - 1)
+    spread, excess = (u + v) / 2, (z * z - 3) / 6
+    width = jnp.sqrt(spread * (1 + excess * spread).clip(0))
+    return 2 * (z * width - (u - v) * (excess + 5 / 6 - 2 * spread / 3))
+
+
+def _normal_residual(z: Array, log_p: Array, log_q: Array) -> tuple[Array, Array]:
+    tails = normal_tails(z)
+    return _miss(tails._replace(log_hazard=-(z * z + LOG_2PI) / 2 - tails.log_near), log_p, log_q)
+
+
+@jax.jit
+def normal_quantile(p: Array, q: Array) -> Array:
+    z = ndtri(lax.stop_gradient(jnp.minimum(p, q)))
+    return implicit(_normal_residual, jnp.where(p < q, z, -z), _log_levels(p, q))
+
+
+def _gamma_local(a: Array, t: Array) -> tuple[Tails, Array, Array]:
+    m, gap = a * jnp.exp(t), a * jnp.expm1(t)
+    return gamma_tails(a, m, gap, jnp.log(a) + t), gap, m
+
+
+def gamma_residual(
+    t: Array, a: Array, log_p: Array | float = 0.0, log_q: Array | float = 0.0
+) -> tuple[Array, Array]:
+    return _miss(_gamma_local(a, t)[0], log_p, log_q)
+
+
+@jax.jit
+def gamma_offset(a: Array, p: Array, q: Array) -> Array:
+    """ln(x / a), for x the quantile of Gamma(a, 1)."""
+    a, p, q = jnp.broadcast_arrays(a, p, q)
+    params = (a, *_log_levels(p, q))
+    a, log_p, log_q = lax.stop_gradient(params)
+    low = _offset_bound(log_p, a, log_peak(a) + a)
+    high = jnp.log1p(jnp.sqrt(-2 * log_q / a) + (1 - log_q) / a)  # a Chernoff bound
+    z = lax.stop_gradient(normal_quantile(p, q))
+    cube_root = (z / (3 * jnp.sqrt(a)) - 1 / (9 * a)).clip(-1)  # Wilson and Hilferty
+    t = _halley(partial(_gamma_local, a), log_p, log_q, 3 * jnp.log1p(cube_root), low, high)
+    return implicit(gamma_residual, t, params)
+
+
+def beta_point(a: Array, b: Array, t: Array) -> tuple[Array, Array, Array]:
+    """x, 1 − x and (a + b) x − a, for x / (1 − x) = eᵗ a / b."""
+    up = t > 0
+    fall = jnp.where(up, -t, t)
+    odds = times_exp(divide(jnp.where(up, b, a), jnp.where(up, a, b)), fall)
+    u, v = divide(odds, 1 + odds), divide(1.0, 1 + odds)
+    x, y = jnp.where(up, v, u), jnp.where(up, u, v)
+    return x, y, jnp.expm1(fall) * jnp.where(up, -b * x, a * y)
+
+
+def _beta_local(a: Array, b: Array, t: Array) -> tuple[Tails, Array, Array]:
+    x, y, gap = beta_point(a, b, t)
+    logit = t + log_ratio(a, b)
+    log_x, log_y = -softplus(-logit), -softplus(logit)
+    return beta_tails(a, b, x, y, log_x, log_y, gap), gap, (a + b) * x * y
+
+
+def _beta_residual(t: Array, a: Array, b: Array, *log_levels: Array) -> tuple[Array, Array]:
+    return _miss(_beta_local(a, b, t)[0], *log_levels)
+
+
+def _solve_beta(a: Array, b: Array, log_p: Array, log_q: Array, start: Array) -> Array:
+    peak = beta_log_peak(a, b)
+    low = _offset_bound(log_p, a, peak + (a + b) * log_growth(b, a))
+    high = -_offset_bound(log_q, b, peak + (a + b) * log_growth(a, b))
+    return _halley(partial(_beta_local, a, b), log_p, log_q, start, low, high)
+
+
+@jax.jit
+def beta_quantile(a: Array, b: Array, p: Array, q: Array) -> Array:
+    a, b, p, q = jnp.broadcast_arrays(a, b, p, q)
+    params = (a, b, *_log_levels(p, q))
+    start = _fisher_start(normal_quantile(p, q), a, b)
+    t = _solve_beta(*lax.stop_gradient((*params, start)))
+    return beta_point(a, b, implicit(_beta_residual, t, params))[0]
+
+
+def _student_residual(z: Array, df: Array, *log_levels: Array) -> tuple[Array, Array]:
+    return _miss(student_tails(df, z), *log_levels)
+
+
+@jax.jit
+def student_quantile(df: Array, p: Array, q: Array) -> Array:
+    df, p, q = jnp.broadcast_arrays(df, p, q)
+    params = (df, *_log_levels(p, q))
+    df, p, q = lax.stop_gradient((finite_df(df), p, q))
+    outside = 2 * jnp.minimum(p, q)
+    median = outside >= 1
+    outside = jnp.where(median, 0.5, outside)
+    # The offset of the Beta(½, df / 2) is ln z². Start from Wallace's transform of the normal.
+    w = (ndtri(outside / 2) * (8 * df + 3) / (8 * df + 1)) ** 2 / df
+    start = jnp.log(-df * jnp.expm1(-w)) + w
+    t = _solve_beta(jnp.full_like(df, 0.5), df / 2, *_log_levels(1 - outside, outside), start)
+    size = jnp.where(median, 0, jnp.exp(t / 2))
+    return implicit(_student_residual, jnp.where(p < q, -size, size), params)

@@ -1,0 +1,69 @@
+"""Elementwise root finding, and derivatives of roots by the implicit function theorem."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import divide, nan_unless
+
+_MAX_STEPS = 100
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def implicit(residual: Callable[..., tuple[Array, Array]], root: Array, params: tuple) -> Array:
+    """`root`, with the derivatives, to any order, of a solution of f(root, *params) = 0.
+
+    `residual` returns f and ∂f/∂root.
+    """
+    return root
+
+
+@implicit.defjvp
+def _implicit_jvp(residual: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    root, params = implicit(residual, *primals), primals[1]
+    _, change, slope = jax.jvp(partial(residual, root), params, tangents[1], has_aux=True)
+    return root, -divide(change, slope)
+
+
+def bracketed(
+    propose: Callable[[Array], tuple[Array, Array]], start: Array, low: Array, high: Array
+) -> Array:
+    """Iterate x ← x + step inside [low, high], and bisect whenever a step would leave it.
+
+    `propose` returns a step that points to the root, and whether that step is the last one
+    needed. An element that does not settle is NaN. The result has no derivative of its own.
+    """
+
+    def iterate(state: tuple) -> tuple:
+        x, low, high, done, count = state
+        step, last = propose(x)
+        low, high = jnp.where(step > 0, x, low), jnp.where(step < 0, x, high)
+        new = x + step
+        last |= (new == x) | jnp.isnan(new)
+        new = jnp.where(last | ((new > low) & (new < high)), new, low / 2 + high / 2)
+        last |= (new == low) | (new == high)
+        return jnp.where(done, x, new), low, high, done | last, count + 1
+
+    start, low, high = jnp.broadcast_arrays(start, low, high)
+    state = jnp.clip(start, low, high), low, high, jnp.zeros_like(start, bool), 0
+    x, _, _, done, _ = lax.while_loop(lambda s: ~s[3].all() & (s[4] < _MAX_STEPS), iterate, state)
+    return nan_unless(done, x)
+
+
+def first_integer(holds: Callable[[Array], Array], low: Array, high: Array) -> Array:
+    """The least whole number in (low, high] at which a rising condition holds."""
+
+    def middle(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        mid = jnp.floor(bounds[0] / 2 + bounds[1] / 2)
+        return mid, (mid > bounds[0]) & (mid < bounds[1])
+
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        mid, open_ = middle(bounds)
+        ok = holds(mid)
+        return jnp.where(open_ & ~ok, mid, bounds[0]), jnp.where(open_ & ok, mid, bounds[1])
+
+    low, high = jnp.broadcast_arrays(low, high)
+    return lax.while_loop(lambda bounds: middle(bounds)[1].any(), halve, (low, high))[1]

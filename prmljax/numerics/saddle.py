@@ -1,0 +1,178 @@
+"""The Stirling remainder and the deviance, and the log densities built from them.
+
+ln Γ(a) is about a ln a, so a difference of `gammaln`s loses a ln a × ε. In the saddle-point
+form (Loader 2000, "Fast and accurate computation of binomial probabilities") the large parts
+cancel on paper, and what is left is of the size of the result.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    atanh_excess,
+    by_precision,
+    divide,
+    log,
+    log_growth,
+    log_ratio,
+    polynomial,
+    times_log,
+)
+
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
+
+
+def _shift(x: Array) -> tuple[int, tuple[float, ...], Array, Array, Array]:
+    """Move small arguments up by a whole number, to where Stirling's series converges."""
+    steps, terms = by_precision(x, (4, 5), (10, 9))
+    small = x < steps
+    low = jnp.where(small, x, 1)
+    return steps, _BERNOULLI[:terms], small, low, divide(1.0, jnp.where(small, x + steps, x))
+
+
+@jax.custom_jvp
+@jax.jit
+def stirling(x: Array) -> Array:
+    """δ(x) = ln Γ(x) − (x − ½) ln x + x − ½ ln 2π, for x > 0."""
+    steps, numbers, small, low, r = _shift(x)
+    series = r * polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(numbers, 1)], r * r)
+    product = math.prod(((low + j) * r for j in range(1, steps)), start=math.exp(steps))
+    return series + jnp.where(small, (low + 0.5) * jnp.log(1 + steps / low) - jnp.log(product), 0)
+
+
+@jax.jit
+def stirling_slope(x: Array) -> Array:
+    """δ′(x) = ψ(x) − ln x + 1 / 2x."""
+    steps, numbers, small, low, r = _shift(x)
+    series = -r * r * polynomial([b / (2 * k) for k, b in enumerate(numbers, 1)], r * r)
+    inverse = divide(1.0, low)
+    harmonic = sum(1 / (low + j) for j in range(1, steps)) + (r + inverse) / 2
+    return series + jnp.where(small, jnp.log(1 + steps * inverse) - harmonic, 0)
+
+
+stirling.defjvps(lambda tangent, _, x: tangent * stirling_slope(x))
+
+
+def digamma_gap(x: Array) -> Array:
+    """ln x − ψ(x), to full relative precision."""
+    return divide(0.5, x) - stirling_slope(x)
+
+
+def digamma(x: Array) -> Array:
+    return jnp.log(x) - digamma_gap(x)
+
+
+@jax.jit
+def digamma_rise(a: Array, b: Array) -> Array:
+    """ψ(a + b) − ψ(a), with every term a multiple of b."""
+    steps, numbers, small, low, r = _shift(a)
+    shifted = jnp.where(small, a + steps, a)
+    s = divide(1.0, shifted + b)
+    value = slope = jnp.zeros_like(s)  # the series at s², and its divided difference to r²
+    for k, number in reversed(list(enumerate(numbers, 1))):
+        value = value * (s * s) + number / (2 * k)
+        slope = slope * (r * r) + value
+    harmonic = sum(divide(divide(b, low + j + b), low + j) for j in range(steps))
+    series = log_growth(shifted, b) + b * s * r * (0.5 + (r + s) * slope)
+    return series + jnp.where(small, harmonic, 0)
+
+
+def log_peak(a: Array) -> Array:
+    """a ln a − a − ln Γ(a): the greatest log density of ln x, for x a Gamma of shape a."""
+    return (jnp.log(a) - LOG_2PI) / 2 - stirling(a)
+
+
+def gamma_log_normalizer(a: Array, b: Array) -> Array:
+    """ln Γ(a) − a ln b."""
+    return a * (log_ratio(a, b) - 1) - log_peak(a)
+
+
+def factorial_excess(k: Array) -> Array:
+    """ln k! − k ln k + k, for k ≥ 0."""
+    positive = jnp.where(k == 0, 1, k)
+    return jnp.where(k == 0, 0, (jnp.log(positive) + LOG_2PI) / 2 + stirling(positive))
+
+
+@jax.jit(static_argnames="extra")
+def deviance(
+    x: Array, m: Array, gap: Array | None = None, log_m: Array | None = None, extra: int = 0
+) -> Array:
+    """x ln(x / m) + m − x, plus `extra` × ln(m / x).
+
+    Pass `gap` = m − x where it is known better than by subtraction, and `log_m` where `m` can
+    underflow. `extra` turns a density of ln m into one of m; adding it here keeps the factor
+    x − 1 whole, which the edge of the support and the derivative near it both need.
+    """
+    gap = m - x if gap is None else gap
+    near = 3 * abs(gap) < x + m
+    close = jnp.where(near, gap, 0)
+    v = divide(close, jnp.where(near, x + m, 1))
+    excess = atanh_excess(v)
+    series = close * v - (x - extra) * excess + 2 * extra * v
+    direct = gap - times_log(x - extra, log_ratio(m, jnp.where(x == 0, 1, x), log_m))
+    return jnp.where(near, series, jnp.where(x == 0, gap, direct))
+
+
+def poisson_log_pmf(k: Array, mean: Array, gap: Array | None = None) -> Array:
+    return -factorial_excess(k) - deviance(k, mean, gap)
+
+
+def split_deviance(
+    a: Array,
+    b: Array,
+    p: Array,
+    q: Array,
+    log_p: Array | None = None,
+    log_q: Array | None = None,
+    gap: Array | None = None,
+    extra: int = 0,
+) -> Array:
+    """The deviance of the counts (a, b) from their total split as p : q, with p + q = 1."""
+    n = a + b
+    gap = b * p - a * q if gap is None else gap
+    log_p, log_q = (log(p) if log_p is None else log_p), (log(q) if log_q is None else log_q)
+    return deviance(a, n * p, gap, log(n) + log_p, extra) + deviance(
+        b, n * q, -gap, log(n) + log_q, extra
+    )
+
+
+def mixing_entropy(a: Array, b: Array) -> Array:
+    """n ln n − a ln a − b ln b, for n = a + b."""
+    pure = (a == 0) | (b == 0)
+    a, b = jnp.where(pure, 1, a), jnp.where(pure, 1, b)
+    return jnp.where(pure, 0, a * log_growth(a, b) + b * log_growth(b, a))
+
+
+def binomial_log_peak(successes: Array, failures: Array) -> Array:
+    """The binomial log probability at its own best rate."""
+    total = factorial_excess(successes + failures)
+    value = total - factorial_excess(successes) - factorial_excess(failures)
+    return jnp.where((successes == 0) | (failures == 0), 0, value)
+
+
+def beta_log_peak(a: Array, b: Array) -> Array:
+    """The greatest log density of logit x, for x a Beta(a, b)."""
+    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    spread = jnp.log(divide(low, 1 + divide(low, high)))
+    return (spread - LOG_2PI) / 2 + stirling(a + b) - stirling(a) - stirling(b)
+
+
+def gamma_entropy(a: Array) -> Array:
+    """The entropy of Gamma(a, 1)."""
+    return (jnp.log(a) + LOG_2PI) / 2 + stirling(a) + (a - 1) * digamma_gap(a)
+
+
+def shape_divergence(a: Array, c: Array) -> Array:
+    """KL between two Gammas of equal mean, with shapes a and c."""
+    bend = stirling(c) - stirling(a) - (c - a) * stirling_slope(a)
+    return divide(deviance(a, c), 2 * a) + bend
+
+
+def gamma_divergence(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """KL(Gamma(a, b) ‖ Gamma(c, d))."""
+    mean = a * divide(d, b)
+    return shape_divergence(a, c) + deviance(c, mean, log_m=jnp.log(a) + log_ratio(d, b))

@@ -1,0 +1,107 @@
+"""Shape parameters from expected logarithms: the inverse mean maps of the Gamma's kin.
+
+Each is a Newton solve in one variable, inside a proven bracket, with implicit derivatives.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import by_precision, divide, epsilon, log_growth, nan_unless
+from prmljax.numerics.roots import bracketed, implicit
+from prmljax.numerics.saddle import digamma, digamma_gap
+
+_EULER = 0.5772156649015329
+
+
+def _with_slope(f: Callable[..., Array], x: Array, *params: Array) -> tuple[Array, Array]:
+    return jax.jvp(lambda x: f(x, *params), (x,), (jnp.ones_like(x),))
+
+
+def newton(f: Callable[..., Array], params: tuple, start: Array, low: Array, high: Array) -> Array:
+    """The root of a monotone f(u, *params), where u is a logarithm or otherwise of unit scale."""
+    residual = partial(_with_slope, f)
+
+    def propose(u: Array) -> tuple[Array, Array]:
+        value, slope = residual(u, *lax.stop_gradient(params))
+        return -value / slope, abs(value / slope) < epsilon(u) ** 0.5
+
+    return implicit(residual, bracketed(propose, *lax.stop_gradient((start, low, high))), params)
+
+
+def log_det_gap(last: Array, dim: int) -> Array:
+    """ln det E[X] − E[ln det X] for a Wishart with df / 2 = last + (dim − 1) / 2."""
+    if dim == 1:
+        return digamma_gap(last)
+    half = jnp.arange(dim, dtype=last.dtype) / 2
+    shapes = last[..., None] + half
+    return (digamma_gap(shapes) + log_growth(shapes, half[::-1])).sum(-1)
+
+
+@jax.jit(static_argnames="dim")
+def shape_from_gap(gap: Array, dim: int = 1) -> Array:
+    """The inverse of `log_det_gap`: for one dimension, the a with ln a − ψ(a) = gap."""
+    gap = nan_unless((gap > 0) & (gap < jnp.inf), gap)
+
+    def miss(u: Array, gap: Array) -> Array:
+        return jnp.log(divide(log_det_gap(divide(jnp.exp(u), gap), dim), gap))
+
+    # 1 / 2x < ln x − ψ(x) < 1 / x bounds u = ln(last × gap).
+    low, high = jnp.full_like(gap, -0.7), jnp.full_like(gap, dim * (dim + 3) / 4 + 0.01)
+    start = jnp.log((dim * (dim + 1) / 4 + gap / 3) / (1 + gap / 3))
+    return divide(jnp.exp(newton(miss, (gap,), start, low, jnp.log(high))), gap)
+
+
+def _excess(a: Array) -> Array:
+    """a − exp ψ(a), which rises from 0 to ½."""
+    return -a * jnp.expm1(-digamma_gap(a))
+
+
+def _inverse_digamma(y: Array) -> Array:
+    residual = partial(_with_slope, lambda a, y: digamma(a) - y)
+    fixed = lax.stop_gradient(y)
+
+    def step(_: int, a: Array) -> Array:
+        value, slope = residual(a, fixed)
+        return a - value / slope
+
+    start = jnp.where(fixed > -2.22, jnp.exp(fixed) + 0.5, -1 / (fixed + _EULER))  # Minka (2000)
+    return implicit(residual, lax.fori_loop(0, by_precision(y, 4, 6), step, start), (y,))
+
+
+@jax.jit
+def concentration_from_logs(mean_log: Array) -> Array:
+    """The Dirichlet's α, on the last axis, from E[ln x].
+
+    With p = exp E[ln x], the total A solves Σ excess(αₖ) − Σp × excess(A) = A (1 − Σp). Unlike
+    Σ αₖ = A, that has no term of the size of A to cancel.
+    """
+    mean_log = jnp.moveaxis(mean_log, -1, 0)
+    largest = jnp.indices(mean_log.shape)[0] == mean_log.argmax(0)
+    slack = -jnp.where(largest, jnp.expm1(mean_log), jnp.exp(mean_log)).sum(0)
+    slack = nan_unless((slack > 0) & jnp.isfinite(mean_log).all(0), slack)
+
+    def shapes(u: Array, mean_log: Array, slack: Array) -> tuple[Array, Array]:
+        total = divide(jnp.exp(u), slack)
+        return _inverse_digamma(mean_log + digamma(total)), total
+
+    def miss(u: Array, mean_log: Array, slack: Array) -> Array:
+        a, total = shapes(u, mean_log, slack)
+        return (_excess(a).sum(0) - (1 - slack) * _excess(total)) * jnp.exp(-u) - 1
+
+    # With tiny shapes αₖ ≈ 1 / (1 / A − E[ln xₖ]), which puts A above 1 / max |E[ln x]| / 4.
+    low, high = jnp.log(slack / -mean_log.min(0) / 4), jnp.log(jnp.full_like(slack, len(mean_log)))
+    start = jnp.log((1 / (2 - mean_log / 8)).sum(0) - 1 / (2 - mean_log.max(0) / 8))
+
+    def propose(u: Array) -> tuple[Array, Array]:
+        # The slope changes sign far below the root, so the direction comes from the value.
+        value, slope = _with_slope(miss, u, *lax.stop_gradient((mean_log, slack)))
+        step = jnp.where(slope < 0, -value / slope, jnp.sign(value) * 8)
+        return step, abs(step) < epsilon(u) ** 0.5
+
+    u = bracketed(propose, *lax.stop_gradient((start, low, high)))
+    u = implicit(partial(_with_slope, miss), u, (mean_log, slack))
+    return jnp.moveaxis(shapes(u, mean_log, slack)[0], 0, -1)
