@@ -37,7 +37,7 @@ def spoil(ok: Array, tree: T) -> T:
 
 
 def guarded(method: Callable[[B], T]) -> Callable[[B], T]:
-    """Compile a method of no arguments. Members with a bad parameter get NaN, in derivatives too."""
+    """Compile a method of no arguments. A bad parameter gives NaN, in derivatives too."""
 
     @functools.wraps(method)
     def run(self: B) -> T:

@@ -34,9 +34,9 @@ def _narrow(ids: Any, count: int) -> Any:
     """As int32. An id that does not fit stays out of range."""
     if ids.dtype == np.int32:
         return ids
-    if ids.dtype.itemsize >= 4:
-        if isinstance(ids, Array) or (ids.size and not -2 <= ids.min() <= ids.max() <= count):
-            ids = ids.clip(-2 if ids.dtype.kind == "i" else 0, count)
+    fits = isinstance(ids, np.ndarray) and -2 <= ids.min(initial=0) <= ids.max(initial=0) <= count
+    if ids.dtype.itemsize >= 4 and not fits:
+        ids = ids.clip(-2 if ids.dtype.kind == "i" else 0, count)
     return ids.astype(np.int32)
 
 

@@ -20,8 +20,8 @@ from prmljax.numerics.samplers import beta_draw, binomial_draw
 class BetaBinomial(Distribution):
     """A binomial of `total_count` trials whose chance is a Beta(`alpha`, `beta`) (PRML 2.1.1).
 
-    >>> pj.BetaBinomial(3, 1.0, 1.0).prob([0, 1, 2, 3]).round(3)
-    Array([0.25, 0.25, 0.25, 0.25], dtype=float32)
+    >>> pj.BetaBinomial(8, 1.0, 3.0).mean
+    Array(2., dtype=float32)
     """
 
     total_count: Array = parameter(count)

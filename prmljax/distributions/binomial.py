@@ -20,8 +20,8 @@ class Binomial(Trials):
 
     For a fixed N, η = (logit μ,) and u(x) = (x,).
 
-    >>> pj.Binomial(1e7, 0.25).log_prob(2.5e6).round(3)
-    Array(-8.141, dtype=float32)
+    >>> round(float(pj.Binomial(1e7, 0.25).log_prob(2.5e6)), 4)
+    -8.141
     """
 
     total_count: Array = parameter(count)

@@ -32,8 +32,8 @@ class Gamma(Univariate, ClosedFormFamily):
 
     η = (a, −b) and u(x) = (ln x, x).
 
-    >>> pj.Gamma(2.0, 1.0).log_sf(800.0).round(1)
-    Array(-793.3, dtype=float32)
+    >>> round(float(pj.Gamma(2.0, 1.0).log_sf(800.0)), 2)
+    -793.31
     """
 
     concentration: Array = parameter(positive)

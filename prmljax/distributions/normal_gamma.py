@@ -27,8 +27,8 @@ class NormalGamma(ClosedFormFamily):
     `loc` is μ₀, `count` β, `concentration` a and `rate` b.
     η = (a, −b − βμ₀² / 2, βμ₀, −β / 2) and u = (ln λ, λ, λμ, λμ²).
 
-    >>> pj.NormalGamma(0.0, 2.0, 3.0, 6.0).mean_marginal()
-    StudentT(df=6., loc=0., scale=1.)
+    >>> pj.NormalGamma(0.0, 4.0, 3.0, 3.0).mean_marginal()
+    StudentT(df=6., loc=0., scale=0.5)
     """
 
     loc: Array = parameter(real)
@@ -47,7 +47,7 @@ class NormalGamma(ClosedFormFamily):
     @guarded
     def mean_marginal(self) -> StudentT:
         """The distribution of μ, with λ integrated out."""
-        scale = jnp.sqrt(divide(self.rate, self.concentration)) * jax.lax.rsqrt(self.count)
+        scale = divide(jnp.sqrt(divide(self.rate, self.concentration)), jnp.sqrt(self.count))
         return StudentT._of(df=2 * self.concentration, loc=self.loc, scale=scale)
 
     @guarded

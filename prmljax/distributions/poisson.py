@@ -23,8 +23,8 @@ class Poisson(Counting, ClosedFormFamily):
 
     η = (ln λ,) and u(x) = (x,).
 
-    >>> pj.Poisson(1e7).log_prob(1e7).round(3)
-    Array(-8.978, dtype=float32)
+    >>> round(float(pj.Poisson(1e7).log_prob(1e7)), 4)
+    -8.978
     """
 
     rate: Array = parameter(nonnegative)

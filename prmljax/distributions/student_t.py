@@ -42,8 +42,8 @@ class StudentT(Symmetric):
 
     The scale is 1 unless it or the precision is given. `df=inf` is the Gaussian.
 
-    >>> pj.StudentT(3.0).log_prob(1e20).round(2)
-    Array(-183.01, dtype=float32)
+    >>> round(float(pj.StudentT(3.0).log_prob(1e20)), 2)
+    -183.01
     """
 
     df: Array = parameter(extended_positive)

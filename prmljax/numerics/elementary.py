@@ -84,8 +84,7 @@ def times_log(factor: Array, logarithm: Array) -> Array:
 @jax.jit
 def log_ratio(x: Array, y: Array, log_x: Array | None = None) -> Array:
     """ln(x / y), even if the quotient, or `x` itself given `log_x`, leaves the float range."""
-    quotient = x / y
-    moderate = (quotient > 1e-8) & (quotient < 1e8)
+    moderate = (x > 1e-8 * y) & (y > 1e-8 * x)
     direct = jnp.log(divide(jnp.where(moderate, x, 1), jnp.where(moderate, y, 1)))
     return jnp.where(moderate, direct, (log(x) if log_x is None else log_x) - log(y))
 

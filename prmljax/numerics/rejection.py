@@ -7,41 +7,72 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _LANES = 32
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def threefry(seed: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the hash behind `jax.random`.
+
+    On a CPU JAX runs it as a loop over whole arrays, which took two thirds of a Gamma draw's
+    time. Written out, it fuses with the code that uses the bits.
+    """
+    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ jnp.uint32(0x1BD11BDA)
+    x, y = x + keys[0], y + keys[1]
+    for block in range(1, 6):
+        for turn in _ROTATIONS[(block - 1) % 2]:
+            x += y
+            y = x ^ ((y << turn) | (y >> (32 - turn)))
+        x, y = x + keys[block % 3], y + keys[(block + 1) % 3] + block
+    return x, y
+
+
+def _to_uniform(bits: Array) -> Array:
+    width = bits.dtype.itemsize * 8
+    return (bits.astype(f"float{width}") + 0.5) * 2.0**-width
 
 
 def open_uniform(key: Array, like: Array) -> Array:
     """Uniform on (0, 1], with the full resolution of the random bits near 0."""
-    width = like.dtype.itemsize * 8
-    bits = jax.random.bits(key, like.shape, jnp.dtype(f"uint{width}"))
-    return (bits.astype(like.dtype) + 0.5) * 2.0**-width
+    return _to_uniform(jax.random.bits(key, like.shape, f"uint{like.dtype.itemsize * 8}"))
+
+
+@jax.jit(static_argnames="wide")
+def _uniform_pair(seed: Array, index: Array, attempt: Array, wide: bool) -> list[Array]:
+    words = threefry(seed, index, 2 * attempt)
+    if not wide:
+        return [_to_uniform(word) for word in words]
+    pairs = zip(words, threefry(seed, index, 2 * attempt + 1), strict=True)
+    return [_to_uniform(x.astype(jnp.uint64) << 32 | y.astype(jnp.uint64)) for x, y in pairs]
 
 
 def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: Array) -> Array:
-    """Call `propose(key, *params)`, which gives (value, rejected), until no element is rejected.
+    """Call `propose(u, v, *params)` on fresh uniforms until no element is rejected.
 
-    After one round over everything, the elements form rows of up to 32, each with a bit mask of
-    its rejections. A further round serves one element of each row, so it costs 1/32 as much.
-    The result has no derivative of its own.
+    `propose` gives (value, rejected). After one round over everything, the elements form rows of
+    up to 32, each with a bit mask of its rejections. A further round serves one element of each
+    row, so it costs 1/32 as much. The result has no derivative of its own.
     """
     params = tuple(jnp.broadcast_arrays(*lax.stop_gradient(params)))
-    shape, size = params[0].shape, params[0].size
+    shape, size, wide = params[0].shape, params[0].size, params[0].dtype == jnp.float64
     if size == 0:
         return jnp.zeros_like(params[0])
-    lanes = max(1, min(_LANES, size // 256))
-    table = [jnp.pad(p.ravel(), (0, -size % lanes), "edge").reshape(-1, lanes) for p in params]
-    rows = jnp.arange(len(table[0]), dtype=jnp.int32)
+    seed, lanes = jax.random.bits(key, (2,), jnp.uint32), max(1, min(_LANES, size // 256))
+    flat = [jnp.pad(p.ravel(), (0, -size % lanes), constant_values=jnp.nan) for p in params]
+    index = jnp.arange(len(flat[0]), dtype=jnp.uint32)
+
+    def attempt(index: Array, count: Array, *params: Array) -> Array:
+        value, rejected = propose(*_uniform_pair(seed, index, count, wide), *params)
+        return jnp.where(rejected, jnp.inf, value)  # one output, so that it is one kernel
 
     def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         values, pending, count = state
         bit = pending & -pending
-        lane = (31 - lax.clz(bit | 1)).astype(jnp.int32)
-        value, rejected = propose(jax.random.fold_in(key, count), *(p[rows, lane] for p in table))
-        target = jnp.where(pending == 0, lanes, lane)
-        values = values.at[rows, target].set(value, mode="drop", unique_indices=True)
-        return values, jnp.where(rejected, pending, pending ^ bit), count + 1
+        chosen = index[::lanes] + 31 - lax.clz(bit | 1)
+        value = attempt(chosen, count, *(p[chosen] for p in flat))
+        values = values.at[jnp.where(pending == 0, len(index), chosen)].set(value, mode="drop")
+        return values, jnp.where(value == jnp.inf, pending, pending ^ bit), count + 1
 
-    values, rejected = propose(jax.random.fold_in(key, 0), *table)
-    bits = rejected.astype(jnp.uint32) << jnp.arange(lanes, dtype=jnp.uint32)[None]
-    state = values, bits.sum(1, dtype=jnp.uint32), jnp.int32(1)
-    values = lax.while_loop(lambda state: state[1].any(), retry, state)[0]
-    return values.ravel()[:size].reshape(shape)
+    values = attempt(index, jnp.uint32(0), *flat)
+    bits = ((values == jnp.inf).astype(jnp.uint32) << index % lanes).reshape(-1, lanes)
+    state = values, bits.sum(1, dtype=jnp.uint32), jnp.uint32(1)
+    return lax.while_loop(lambda state: state[1].any(), retry, state)[0][:size].reshape(shape)

@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import divide, epsilon, log_deficit, log_ratio, times_exp
+from prmljax.numerics.elementary import (
+    by_precision,
+    divide,
+    epsilon,
+    log_ratio,
+    polynomial,
+    times_exp,
+)
 from prmljax.numerics.quantiles import beta_point, gamma_residual
 from prmljax.numerics.rejection import open_uniform, rejection
 from prmljax.numerics.roots import implicit
@@ -24,16 +31,17 @@ def keep_positive(x: Array) -> Array:
     return jnp.where(x < info.tiny, info.tiny, jnp.where(x > info.max, info.max, x))
 
 
-def _propose_gamma(key: Array, a: Array) -> tuple[Array, Array]:
+def _propose_gamma(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
     """Marsaglia and Tsang (2000), with the test arranged so that it does not cancel."""
-    first, second = jax.random.split(key)
     lift = jnp.where(a < 1, 2 / 3, jnp.full_like(a, -1 / 3))
     d = a + lift
-    w = jax.random.normal(first, a.shape, a.dtype) / (3 * jnp.sqrt(d))
-    deficit = log_deficit(w)
-    slack = jnp.log(open_uniform(second, a)) - d * (w * w * (1.5 - w) - 3 * deficit)
+    w = lax.erf_inv(2 * below_one(u.clip(epsilon(u) / 2)) - 1) * lax.rsqrt(4.5 * d)
+    # ln(1 + w) less its Taylor series up to the cube.
+    series = [(-1) ** (k + 1) / k for k in range(4, by_precision(a, 11, 20))]
+    direct = jnp.log1p(w) - w * (1 - w * (0.5 - w / 3))
+    slack = jnp.log(v) - 3 * d * jnp.where(abs(w) < 0.125, w**4 * polynomial(series, w), direct)
     # Given acceptance, exp(slack) is a fresh uniform, which takes a shape a + 1 down to a.
-    offset = jnp.log1p(lift / a) + 3 * (w - deficit) + jnp.where(a < 1, slack / a, 0)
+    offset = jnp.log1p(lift / a) + 3 * jnp.log1p(w) + jnp.where(a < 1, slack / a, 0)
     return offset, (w <= -1) | (slack > 0)
 
 
@@ -83,20 +91,21 @@ def _search(key: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
     return lax.while_loop(lambda s: ((s[2] < level) & (s[0] > 0)).any(), down, (k, mass, mass))[0]
 
 
-def _hat(key: Array, mean: Array, shift: float, a: Array, b: Array) -> tuple[Array, Array, Array]:
+def _hat(
+    u: Array, v: Array, mean: Array, shift: float, a: Array, b: Array
+) -> tuple[Array, Array, Array]:
     """Hörmann's (1993) transformed rejection: a count, mean − count, and ln(uniform × hat)."""
-    first, second = jax.random.split(key)
-    u = open_uniform(first, mean) - 0.5
+    u = u - 0.5
     edge = (0.5 - abs(u)).clip(1e-8)
     whole = jnp.floor(mean)  # kept apart, or a large mean would round the step
     step = jnp.floor((2 * a / edge + b) * u + (mean - whole + shift))
-    height = jnp.log(open_uniform(second, mean) / (a / edge**2 + b))
+    height = jnp.log(v / (a / edge**2 + b))
     return whole + step, mean - whole - step, height
 
 
-def _propose_poisson(key: Array, rate: Array) -> tuple[Array, Array]:
+def _propose_poisson(u: Array, v: Array, rate: Array) -> tuple[Array, Array]:
     b = 0.931 + 2.53 * jnp.sqrt(rate)
-    k, gap, height = _hat(key, rate, 0.43, 0.02483 * b - 0.059, b)
+    k, gap, height = _hat(u, v, rate, 0.43, 0.02483 * b - 0.059, b)
     height += jnp.log(1.1239 + 1.1328 / (b - 3.4))
     return k, (k < 0) | (height > poisson_log_pmf(k, rate, gap))
 
@@ -111,11 +120,11 @@ def poisson_draw(key: Array, rate: Array) -> Array:
     return jnp.where(small, searched, rejection(_propose_poisson, second, rate.clip(_SEARCH_BELOW)))
 
 
-def _propose_binomial(key: Array, n: Array, p: Array) -> tuple[Array, Array]:
+def _propose_binomial(u: Array, v: Array, n: Array, p: Array) -> tuple[Array, Array]:
     mean = n * p
     spread = jnp.sqrt(mean * (1 - p))
     b = 1.15 + 2.53 * spread
-    k, gap, height = _hat(key, mean, 0.5, 0.0248 * b + 0.01 * p - 0.0873, b)
+    k, gap, height = _hat(u, v, mean, 0.5, 0.0248 * b + 0.01 * p - 0.0873, b)
     mode = jnp.floor(mean + p)
     ks, gaps = jnp.stack([k, mode]), jnp.stack([gap, mean - mode])
     log_pmf = binomial_log_peak(ks, n[None] - ks)

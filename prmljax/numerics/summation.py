@@ -8,7 +8,7 @@ several accumulators, its slots, which are then added in a compensated tree.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ MAX_ROWS = 2**31 - 1
 _ROWS_PER_SLOT = 256
 _CPU_BLOCK, _WIDE_BLOCK = 2**18, 2**23  # numbers in a block
 
+T = TypeVar("T")
 Term = Callable[[Any, Any], tuple[Array, ...]]
 
 
@@ -32,33 +33,33 @@ def _add_at(table: Array, ids: Array, values: Array) -> Array:
     return table.at[ids].add(values, mode="drop", wrap_negative_indices=False)
 
 
-def _fold(step: Callable, state: Any, rows: Any, width: int | None) -> Any:
-    """Run `step(state, block, row numbers, is_new)` over blocks of rows `width` numbers wide.
+def _per_platform(run: Callable[[int], T], numbers: int) -> T:
+    """`run(block size)`. A CPU wants blocks that fit its cache, and an accelerator wide ones."""
+    if numbers <= _CPU_BLOCK:
+        return run(_WIDE_BLOCK)
+    return lax.platform_dependent(cpu=partial(run, _CPU_BLOCK), default=partial(run, _WIDE_BLOCK))
+
+
+def _fold(step: Callable, state: T, rows: Any, size: int) -> T:
+    """Run `step(state, block, row numbers, is_new)` over blocks of at most `size` rows.
 
     The last block overlaps its neighbour, which needs neither padding nor a second kernel;
-    `is_new` is false on the overlap. With no width there is one block.
+    `is_new` is false on the overlap.
     """
     count = len(jax.tree.leaves(rows)[0])
+    if count <= size:
+        return step(state, rows, jnp.arange(count, dtype=jnp.int32), jnp.ones(count, bool))
+    size = 1 << (max(size, 1).bit_length() - 1)  # XLA vectorises only blocks that split evenly
 
-    def run(numbers: int) -> Any:
-        blocks = 1 if width is None else max(1, min(count, -(-count * width // numbers)))
-        size = -(-count // blocks)
-        index = jnp.arange(size, dtype=jnp.int32)
-        if blocks == 1:
-            return step(state, rows, index, jnp.ones(size, bool))
+    def advance(state: T, first: Array) -> tuple[T, None]:
+        start = jnp.minimum(first, count - size)
+        block = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, start, size) if x.ndim else x, rows
+        )
+        row = start + jnp.arange(size, dtype=jnp.int32)
+        return step(state, block, row, row >= first), None
 
-        def advance(state: Any, first: Array) -> tuple[Any, None]:
-            start = jnp.minimum(first, count - size)
-            block = jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, start, size) if x.ndim else x, rows
-            )
-            return step(state, block, start + index, start + index >= first), None
-
-        return lax.scan(advance, state, jnp.arange(0, count, size, dtype=jnp.int32))[0]
-
-    if width is None or count * width <= _CPU_BLOCK:
-        return run(_CPU_BLOCK)
-    return lax.platform_dependent(cpu=partial(run, _CPU_BLOCK), default=partial(run, _WIDE_BLOCK))
+    return lax.scan(advance, state, jnp.arange(0, count, size, dtype=jnp.int32))[0]
 
 
 class Groups(NamedTuple):
@@ -75,7 +76,7 @@ class Groups(NamedTuple):
         def step(sizes: Array, block: Array, _: Array, is_new: Array) -> Array:
             return _add_at(sizes, block, is_new.astype(jnp.int32))
 
-        sizes = _fold(step, jnp.zeros(count, jnp.int32), ids, 1)
+        sizes = _per_platform(partial(_fold, step, jnp.zeros(count, jnp.int32), ids), len(ids))
         slots = jnp.maximum(-(-sizes // _ROWS_PER_SLOT), 1)
         return cls(ids, sizes, jnp.cumulative_sum(slots, dtype=jnp.int32, include_initial=True))
 
@@ -127,28 +128,42 @@ class Groups(NamedTuple):
         return jax.tree.map(lambda x: take(x, self.first_slot[:-1]), totals)
 
 
+def _terms(term: Term, table: Any, rows: Any, ids: Array | None) -> tuple[Array, ...]:
+    return term(rows, table if ids is None else jax.tree.map(lambda x: take(x, ids), table))
+
+
 def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, blocked: bool) -> tuple:
-    def terms(rows: Any, ids: Array | None) -> tuple[Array, ...]:
-        return term(rows, table if ids is None else jax.tree.map(lambda x: take(x, ids), table))
+    terms = partial(_terms, term, table)
+    rows = rows, None if groups is None else groups.ids
+    like = jax.eval_shape(terms, *rows)
+    count, width = len(like[0]), max(math.prod(x.shape[1:]) for x in like)
 
-    ids = None if groups is None else groups.ids
-    like = jax.eval_shape(terms, rows, ids)
-    width = max(1, *(math.prod(x.shape[1:]) for x in like)) if blocked else None
-    if groups is None:
-
+    def whole(numbers: int) -> tuple:
         def add(totals: tuple, block: Any, _: Array, is_new: Array) -> tuple:
             sums = (jnp.where(trailing(is_new, x.ndim - 1), x, 0).sum(0) for x in terms(*block))
             return tuple(t.plus(s) for t, s in zip(totals, sums, strict=True))
 
         zeros = tuple(Total.of(jnp.zeros(x.shape[1:], x.dtype)) for x in like)
-        return _fold(add, zeros, (rows, ids), width)
+        return _fold(add, zeros, rows, numbers // width)
 
-    def scatter(sums: tuple, block: Any, row: Array, is_new: Array) -> tuple:
-        slot = groups.slot(block[1], row, is_new)
-        return tuple(_add_at(s, slot, x) for s, x in zip(sums, terms(*block), strict=True))
+    def into_slots(groups: Groups, numbers: int) -> tuple:
+        # A CPU scatters a complex number as fast as a real one, so a pair goes in one pass.
+        paired = numbers == _CPU_BLOCK and len(like) == 2 and like[0].shape == like[1].shape
 
-    slots = tuple(jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in like)
-    return groups.collect(_fold(scatter, slots, (rows, ids), width))
+        def pack(parts: Any) -> Any:
+            return [lax.complex(*parts)] if paired else parts
+
+        def add(sums: list, block: Any, row: Array, is_new: Array) -> list:
+            slot = groups.slot(block[1], row, is_new)
+            return [_add_at(s, slot, x) for s, x in zip(sums, pack(terms(*block)), strict=True)]
+
+        zeros = pack([jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in like])
+        sums = _fold(add, zeros, rows, numbers // width)
+        return (sums[0].real, sums[0].imag) if paired else tuple(sums)
+
+    run = whole if groups is None else partial(into_slots, groups)
+    sums = _per_platform(run, count * width) if blocked else run(max(count * width, _WIDE_BLOCK))
+    return sums if groups is None else groups.collect(sums)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
