@@ -8,7 +8,7 @@ quickstart: $(VENV)/with-examples
 	MPLBACKEND=Agg $(BIN)/python notebooks/quickstart.py
 
 test: $(VENV)/with-test
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --dist loadgroup --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

@@ -1,0 +1,123 @@
+"""Seeded goodness of fit, and pathwise gradients, of every sampler."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import prmljax as pj
+from tests.registry.families import FAMILIES, each
+from tests.tracing import between
+
+KEY, DRAWS = jax.random.key(7), 20_000
+
+
+def assert_mean(draws, want):
+    """Within five standard errors."""
+    draws = np.asarray(draws, float)
+    assert (abs(draws.mean(0) - want) <= 5 * draws.std(0) / len(draws) ** 0.5 + 1e-6).all()
+
+
+@each(FAMILIES)
+def test_draws_have_the_moments_of_the_distribution(case):
+    d, other = case.make(), case.cls(**case.others)
+    x = d.sample(KEY, DRAWS)
+    assert np.isfinite(d.log_prob(x)).all()
+    if not case.circular:
+        for draws, mean, variance in zip(
+            *map(jax.tree.leaves, (x, d.mean, d.variance)), strict=True
+        ):
+            assert_mean(draws, mean)
+            assert_mean((np.asarray(draws) - np.asarray(mean)) ** 2, variance)
+    if case.entropy:
+        assert_mean(-d.log_prob(x), d.entropy())
+    if case.kl:
+        assert_mean(d.log_prob(x) - other.log_prob(x), pj.kl_divergence(d, other))
+
+
+@each(FAMILIES, lambda case: not case.discrete)
+def test_pathwise_gradients_are_unbiased(case):
+    """d/dt E[f(x)] by the draws' own derivative, against the score function."""
+
+    def f(x):
+        return sum(jnp.sin(part).reshape(DRAWS, 3, -1).sum(-1) for part in jax.tree.leaves(x))
+
+    def at(t):
+        return case.cls(**between(case.params, case.others, t))
+
+    @jax.jit
+    def both(t):
+        x, change = jax.jvp(lambda t: at(t).sample(KEY, DRAWS), (t,), (jnp.ones_like(t),))
+        value, pathwise = jax.jvp(f, (x,), (change,))
+        score = jax.jacfwd(lambda t: at(t).log_prob(x))(t)
+        return pathwise, (value - value.mean(0)) * score
+
+    pathwise, by_score = both(jnp.float32(0))
+    assert (pathwise != 0).any(0).all()
+    assert_mean(pathwise - by_score, 0)
+
+
+FITS = [
+    (pj.Normal, (3, 2), stats.norm(3, 2)),
+    (pj.StudentT, (0.5,), stats.t(0.5)),
+    (pj.StudentT, (np.inf,), stats.norm()),
+    *((pj.Gamma, (a, 2), stats.gamma(a, scale=0.5)) for a in (0.15, 0.99, 1, 7, 1e4, 1e8)),
+    (pj.InverseGamma, (0.7, 2), stats.invgamma(0.7, scale=2)),
+    *((pj.Beta, ab, stats.beta(*ab)) for ab in ((0.2, 0.5), (1, 1), (3, 1e8), (1e6, 1e7))),
+    *((pj.Bernoulli, (p,), stats.bernoulli(p)) for p in (0.01, 0.7)),
+    *((pj.Poisson, (r,), stats.poisson(r)) for r in (0.02, 3, 9.9, 10, 300, 1e7)),
+    *(
+        (pj.Binomial, np_, stats.binom(*np_))
+        for np_ in ((5, 0.9), (19, 0.5), (20, 0.5), (10**7, 5e-7), (10**7, 0.75), (400, 0.97))
+    ),
+    (pj.NegativeBinomial, (0.4, 0.01), stats.nbinom(0.4, 0.01 / 1.01)),
+    (pj.BetaBinomial, (50, 0.5, 2), stats.betabinom(50, 0.5, 2)),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "params", "reference"), FITS, ids=[f"{f.__name__}{p}" for f, p, _ in FITS]
+)
+def test_goodness_of_fit(family, params, reference):
+    x = np.asarray(family(*params).sample(KEY, 200_000), float)
+    edges = np.unique(reference.ppf([1e-4, 1e-3, *np.linspace(0.01, 0.99, 40), 0.999, 0.9999]))
+    edges = np.unique(edges.astype(np.float32))
+    edges = edges[reference.sf(edges) > 0]
+    # A bin ends half way to the next float, where a draw's rounding changes.
+    ends = (edges.astype(float) + np.nextafter(edges, np.inf)) / 2
+    expected = len(x) * np.diff(reference.cdf(ends), prepend=0, append=1)
+    seen = np.bincount(np.searchsorted(ends, x), minlength=len(expected))
+    assert stats.chisquare(seen, expected).pvalue > 1e-4
+
+
+def test_a_large_poisson_has_its_variance(dtype):
+    x = np.asarray(pj.Poisson(1e7).sample(KEY, 200_000), float)
+    assert_mean((x - 1e7) ** 2, 1e7)
+
+
+@pytest.mark.parametrize(
+    ("family", "params"),
+    [
+        (pj.Beta, (0.01, 0.01)),
+        (pj.Gamma, (1e-3, 1e3)),
+        (pj.InverseGamma, (1e-3, 1e-3)),
+        (pj.StudentT, (0.01,)),
+    ],
+)
+def test_draws_with_tiny_shapes_stay_inside_the_support(family, params, dtype):
+    d = family(*params)
+    assert np.isfinite(d.log_prob(d.sample(KEY, 200_000))).all()
+
+
+@pytest.mark.parametrize("family", [pj.Normal, pj.Beta, pj.StudentT])
+def test_a_batch_from_vmap_draws_independently(family):
+    d = jax.vmap(lambda a: family(a, jnp.ones(3)))(jnp.full(4, 5.0))
+    x = np.asarray(d.sample(KEY, 4000)).reshape(4000, 12)
+    assert abs(np.corrcoef(x.T) - np.eye(12)).max() < 0.07
+
+
+def test_vmap_over_keys_equals_separate_calls():
+    keys, d = jax.random.split(KEY, 3), pj.Gamma(1.0, 1.0)
+    mapped = jax.vmap(lambda key: d.sample(key, 1000))(keys)
+    np.testing.assert_allclose(mapped, [d.sample(key, 1000) for key in keys], rtol=1e-5)

@@ -1,0 +1,74 @@
+"""Looking at what JAX traces and compiles."""
+
+import contextlib
+
+import jax
+import numpy as np
+from jax.extend import core
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def assert_plain_float32(f, *args):
+    """No wide float, callback or default-precision product, even where float64 is allowed."""
+    with jax.enable_x64():
+        args = jax.tree.map(lambda x: x.astype("f4") if x.dtype == np.float64 else x, args)
+        traced = jax.make_jaxpr(f)(*args)
+    assert all(x.dtype != np.float64 for x in traced.out_avals)
+    for equation in equations(traced.jaxpr):
+        name = equation.primitive.name
+        assert "callback" not in name
+        for aval in (out.aval for out in equation.outvars):
+            # Python numbers are weak float64 scalars until they meet an array.
+            assert aval.dtype not in (np.float64, np.complex128) or aval.weak_type, equation
+        if name == "dot_general":
+            assert equation.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program compiled."""
+    seen = []
+
+    def listen(event, seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def assert_derivatives(f, second_order):
+    """Compare the derivatives at 0 of a float64 function of one number with differences."""
+
+    def difference(g):
+        h = 1e-4
+        return (8 * (g(h) - g(-h)) - (g(2 * h) - g(-2 * h))) / (12 * h)
+
+    both = jax.jit(jax.value_and_grad(f))
+    slope = both(0.0)[1]
+    np.testing.assert_allclose(slope, difference(lambda t: both(t)[0]), rtol=1e-6)
+    if second_order:
+        (_, _), (forward, second) = jax.jit(lambda t: jax.jvp(both, (t,), (1.0,)))(0.0)
+        np.testing.assert_allclose(forward, slope, rtol=1e-9)
+        np.testing.assert_allclose(second, difference(lambda t: both(t)[1]), rtol=1e-5, atol=1e-8)
+
+
+def blend(tree):
+    """One number that depends on every float in a tree."""
+    leaves = [x for x in jax.tree.leaves(tree) if x.dtype.kind == "f"]
+    rng = np.random.default_rng(0)
+    return sum((x * rng.uniform(0.5, 1.5, x.shape).astype(x.dtype)).sum() for x in leaves)
+
+
+def between(start, end, t):
+    """A point on the line between two trees, which is as valid as they are."""
+    return jax.tree.map(lambda a, b: a + (t + 0.01) * (b - a), start, end)
