@@ -7,8 +7,11 @@ BIN = $(VENV)/bin
 quickstart: $(VENV)/with-examples
 	MPLBACKEND=Agg $(BIN)/python notebooks/quickstart.py
 
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
 test: $(VENV)/with-test
-	$(BIN)/pytest -n auto --dist loadgroup --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m logic --quick-compile
+	$(PYTEST) -m "not logic"
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

@@ -1,5 +1,8 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import copy
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,28 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile",
+        action="store_true",
+        help="compile without optimising, which suits the tests marked `logic`",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--quick-compile"):
+        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+        if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+
+
+@pytest.fixture
+def case(request):
+    """A row of the registry. It is a copy, as JAX remembers an array's precision across tests."""
+    return copy.deepcopy(request.param)
 
 
 @pytest.fixture(autouse=True, scope="session")

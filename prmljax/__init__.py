@@ -1,6 +1,9 @@
 """Differentiable probability on JAX that is right in float32."""
 
+from prmljax import constraints
+from prmljax.analysis.identity import IdentityReport, check_gradient_identity
 from prmljax.conjugate.bernoulli import BernoulliModel, BinomialModel
+from prmljax.conjugate.general import ConjugatePrior
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.conjugate.normal import (
     NormalMeanModel,
@@ -15,13 +18,25 @@ from prmljax.distributions.bernoulli import Bernoulli
 from prmljax.distributions.beta import Beta
 from prmljax.distributions.beta_binomial import BetaBinomial
 from prmljax.distributions.binomial import Binomial
+from prmljax.distributions.categorical import Categorical
+from prmljax.distributions.dirichlet import Dirichlet
+from prmljax.distributions.dirichlet_multinomial import DirichletMultinomial
+from prmljax.distributions.exponential import Exponential
 from prmljax.distributions.gamma import Gamma
+from prmljax.distributions.independent import Independent
 from prmljax.distributions.inverse_gamma import InverseGamma
+from prmljax.distributions.lomax import Lomax
+from prmljax.distributions.multinomial import Multinomial
+from prmljax.distributions.multivariate_normal import MultivariateNormal
+from prmljax.distributions.multivariate_student_t import MultivariateStudentT
 from prmljax.distributions.negative_binomial import NegativeBinomial
 from prmljax.distributions.normal import Normal
 from prmljax.distributions.normal_gamma import NormalGamma
+from prmljax.distributions.normal_wishart import NormalInverseWishart, NormalWishart
 from prmljax.distributions.poisson import Poisson
 from prmljax.distributions.student_t import StudentT
+from prmljax.distributions.von_mises import VonMises
+from prmljax.distributions.wishart import InverseWishart, Wishart
 
 __all__ = [
     "Bernoulli",
@@ -30,20 +45,38 @@ __all__ = [
     "BetaBinomial",
     "Binomial",
     "BinomialModel",
+    "Categorical",
     "ConjugateModel",
+    "ConjugatePrior",
+    "Dirichlet",
+    "DirichletMultinomial",
     "Distribution",
+    "Exponential",
     "ExponentialFamily",
     "Gamma",
+    "IdentityReport",
+    "Independent",
     "InverseGamma",
+    "InverseWishart",
+    "Lomax",
+    "Multinomial",
+    "MultivariateNormal",
+    "MultivariateStudentT",
     "NegativeBinomial",
     "Normal",
     "NormalGamma",
+    "NormalInverseWishart",
     "NormalMeanModel",
     "NormalModel",
     "NormalPrecisionModel",
     "NormalVarianceModel",
+    "NormalWishart",
     "Poisson",
     "PoissonModel",
     "StudentT",
+    "VonMises",
+    "Wishart",
+    "check_gradient_identity",
+    "constraints",
     "kl_divergence",
 ]

@@ -49,17 +49,16 @@ def compilations():
 def assert_derivatives(f, second_order):
     """Compare the derivatives at 0 of a float64 function of one number with differences."""
 
-    def difference(g):
-        h = 1e-4
-        return (8 * (g(h) - g(-h)) - (g(2 * h) - g(-2 * h))) / (12 * h)
-
-    both = jax.jit(jax.value_and_grad(f))
-    slope = both(0.0)[1]
-    np.testing.assert_allclose(slope, difference(lambda t: both(t)[0]), rtol=1e-6)
-    if second_order:
-        (_, _), (forward, second) = jax.jit(lambda t: jax.jvp(both, (t,), (1.0,)))(0.0)
-        np.testing.assert_allclose(forward, slope, rtol=1e-9)
-        np.testing.assert_allclose(second, difference(lambda t: both(t)[1]), rtol=1e-5, atol=1e-8)
+    both, h = jax.value_and_grad(f), 1e-4
+    run = jax.jit((lambda t: jax.jvp(both, (t,), (1.0,))) if second_order else lambda t: [both(t)])
+    far_down, down, up, far_up = (np.array(run(k * h)[0]) for k in (-2, -1, 1, 2))
+    first, second = (8 * (up - down) - (far_up - far_down)) / (12 * h)
+    (_, reverse), *tangents = run(0.0)
+    assert np.isfinite(first)
+    np.testing.assert_allclose(reverse, first, rtol=1e-6)
+    for forward, curvature in tangents:
+        np.testing.assert_allclose(forward, reverse, rtol=1e-9)
+        np.testing.assert_allclose(curvature, second, rtol=1e-5, atol=1e-8, equal_nan=False)
 
 
 def blend(tree):

@@ -42,7 +42,7 @@ def guarded(method: Callable[[B], T]) -> Callable[[B], T]:
     @functools.wraps(method)
     def run(self: B) -> T:
         ok = self._valid()
-        return spoil(ok, method(spoil(ok, self)))
+        return spoil(ok, method(self._spoiled(ok)))
 
     return jax.jit(run)
 
@@ -89,6 +89,9 @@ class Batched(Pytree):
                 ok &= constraint.contains(getattr(self, name))
         return ok
 
+    def _spoiled(self, ok: Array) -> Self:
+        return spoil(ok, self)
+
     @property
     def _dtype(self) -> np.dtype:
         return jnp.result_type(jax.tree.leaves(self)[0], float)
@@ -104,7 +107,7 @@ class Batched(Pytree):
         pairs = zip(own[::-1], shape[::-1], strict=False)
         if len(shape) < len(own) or any(old not in (1, new) for old, new in pairs):
             raise ValueError(f"cannot broadcast a batch of shape {own} to {shape}")
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape[len(own) :]), self)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, shape + jnp.shape(x)[len(own) :]), self)
 
     def __getitem__(self, index: Any) -> Self:
         """Index the batch as NumPy would. A traced index that is out of range gives NaN."""

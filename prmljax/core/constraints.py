@@ -5,10 +5,15 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.pytree import Pytree
+from prmljax.numerics.matrices import cholesky, diagonal, identity_like, outer
+
+_TOLERANCE = 1e-4
+"""How far from 1 a sum of proportions, and how far from symmetric a correlation, may be."""
 
 
 class Constraint(Pytree):
@@ -16,10 +21,12 @@ class Constraint(Pytree):
 
     ndim: eqx.AbstractVar[int]
     """The number of trailing axes that make one element."""
+    integer: eqx.AbstractVar[bool]
+    """Whether the elements hold whole numbers only."""
 
     @abc.abstractmethod
     def contains(self, x: Any) -> Any:
-        """Whether each element is in the set. NumPy input gives NumPy output."""
+        """Whether each element is in the set."""
 
     @abc.abstractmethod
     def _inner_point(self, x: Array) -> Array:
@@ -75,3 +82,115 @@ extended_positive = _Named(0, math.inf, (False, True), name="positive")
 def up_to(total: Any) -> Interval:
     """The whole numbers from 0 to `total`."""
     return Interval(0, total, (True, True), True)
+
+
+class Each(Constraint):
+    """Arrays whose elements all lie in another set."""
+
+    base: Constraint
+    axes: int = eqx.field(static=True, default=1)
+    """How many axes come before the element's own."""
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return self.base.ndim + self.axes
+
+    @property
+    def integer(self) -> bool:  # type: ignore[override]
+        return self.base.integer
+
+    def contains(self, x: Any) -> Any:
+        return self.base.contains(x).all(tuple(range(-self.axes, 0)))
+
+    def _inner_point(self, x: Array) -> Array:
+        return self.base._inner_point(x)
+
+    def __str__(self) -> str:
+        return f"{'a vector' if self.axes == 1 else 'an array'} whose entries are {self.base}"
+
+
+class _Vectors(Constraint):
+    ndim = 1
+    integer = False
+
+
+class _Simplex(_Vectors):
+    def contains(self, x: Any) -> Any:
+        return (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= _TOLERANCE)
+
+    def _inner_point(self, x: Array) -> Array:
+        return jnp.full(x.shape[-1], 1 / x.shape[-1], x.dtype)
+
+    def __str__(self) -> str:
+        return "a non-negative vector that sums to 1"
+
+
+class _Logits(_Vectors):
+    def contains(self, x: Any) -> Any:
+        return (x < math.inf).all(-1) & (x > -math.inf).any(-1)
+
+    def _inner_point(self, x: Array) -> Array:
+        return jnp.zeros((), x.dtype)
+
+    def __str__(self) -> str:
+        return "a vector of finite numbers or −inf, with one at least finite"
+
+
+class Composition(_Vectors):
+    """Vectors of whole numbers that sum to `total`."""
+
+    total: Any
+    integer = True
+
+    def contains(self, x: Any) -> Any:
+        eps = jnp.finfo(jnp.result_type(x, float)).eps  # past 1 / ε a sum of floats is rounded
+        slack = jnp.where(self.total * eps > 2, 4 * eps * self.total, 0)
+        return count.contains(x).all(-1) & (abs(x.sum(-1) - self.total) <= slack)
+
+    def _inner_point(self, x: Array) -> Array:
+        return jnp.ones((), x.dtype)
+
+    def __str__(self) -> str:
+        return f"a vector of non-negative whole numbers that sum to {self.total}"
+
+
+class _Matrices(Constraint):
+    ndim = 2
+    integer = False
+
+    def _inner_point(self, x: Array) -> Array:
+        return identity_like(x)
+
+
+class _PositiveDefinite(_Matrices):
+    @jax.jit
+    def contains(self, x: Any) -> Any:
+        if x.shape[-1] != x.shape[-2]:
+            return jnp.zeros(x.shape[:-2], bool)
+        x = jax.lax.stop_gradient(x)
+        balanced = abs(x - x.mT) <= _TOLERANCE * outer(jnp.sqrt(diagonal(x)))
+        return (balanced & jnp.isfinite(cholesky(x))).all((-2, -1))
+
+    def __str__(self) -> str:
+        return "a symmetric, positive definite matrix"
+
+
+class _LowerCholesky(_Matrices):
+    @jax.jit
+    def contains(self, x: Any) -> Any:
+        if x.shape[-1] != x.shape[-2]:
+            return jnp.zeros(x.shape[:-2], bool)
+        row, column = jnp.indices(x.shape[-2:])
+        placed = jnp.where(row == column, x > 0, (row > column) | (x == 0))
+        return (placed & jnp.isfinite(x)).all((-2, -1))
+
+    def __str__(self) -> str:
+        return "a square, lower triangular matrix with a positive diagonal"
+
+
+real_vector = Each(real)
+positive_vector = Each(positive)
+simplex = _Simplex()
+logit_vector = _Logits()
+positive_definite = _PositiveDefinite()
+lower_cholesky = _LowerCholesky()

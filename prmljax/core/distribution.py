@@ -78,8 +78,11 @@ class Distribution(Batched):
         """One draw for each member."""
         raise NotImplementedError(f"{type(self).__name__} has no sampler")
 
+    def _draw(self, key: Array, shape: Shape) -> Any:
+        """Draws of (*shape, *batch). A family with large parameters avoids this repetition."""
+        return self.broadcast_to(shape + self.batch_shape)._sample(key)
+
     def _kl(self, other: Self) -> Array:
-        """KL(self ‖ other), for two batches of one shape."""
         raise self._lacks("the KL divergence")
 
     def _check_comparable(self, other: Self) -> None:
@@ -92,7 +95,9 @@ class Distribution(Batched):
         ours, theirs = getattr(self, name), getattr(other, name)
         if not is_traced(ours, theirs):
             rule = "the same in both distributions"
-            require(name, rule, np.asarray(ours) == np.asarray(theirs), theirs, " in the second")
+            require(
+                name, rule, np.isclose(ours, theirs, 0, 0, equal_nan=True), theirs, " in the second"
+            )
 
     def _parts(self, x: Any) -> tuple:
         """A value, a support or an event shape, as a tuple with one entry for each part."""
@@ -139,7 +144,7 @@ class Distribution(Batched):
 def on_support(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any) -> Array:
     """`log_density(d, x)`, but −inf off the support, and NaN at NaN or with bad parameters."""
     ok = d._valid()
-    d = spoil(ok, d)
+    d = d._spoiled(ok)
     inside, parts = jnp.ones_like(ok), []
     support: Constraint
     for support, part in zip(d._parts(d.support), d._parts(x), strict=True):
@@ -155,17 +160,14 @@ def on_support(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any
 
 @jax.jit(static_argnames="shape")
 def _sample(d: Distribution, key: Array, shape: Shape) -> Any:
-    d = d.broadcast_to(shape + d.batch_shape)
     ok = d._valid()
-    return spoil(ok, spoil(ok, d)._sample(key))
+    return spoil(jnp.broadcast_to(ok, shape + ok.shape), d._spoiled(ok)._draw(key, shape))
 
 
 @jax.jit
 def _kl(p: Distribution, q: Distribution) -> Array:
-    shape = common_shape(p=p.batch_shape, q=q.batch_shape)
-    p, q = p.broadcast_to(shape), q.broadcast_to(shape)
-    ok = p._valid() & q._valid()
-    return nan_unless(ok, spoil(ok, p)._kl(spoil(ok, q)))
+    good_p, good_q = p._valid(), q._valid()
+    return nan_unless(good_p & good_q, p._spoiled(good_p)._kl(q._spoiled(good_q)))
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Array:

@@ -81,7 +81,7 @@ def cast(array: Any, dtype: np.dtype) -> Any:
         with jax.ensure_compile_time_eval():
             return jnp.asarray(array, dtype)
     with np.errstate(over="ignore"):
-        return array.astype(dtype, copy=False)
+        return np.asarray(array, dtype)
 
 
 def as_floats(values: dict[str, Numbers], *dtypes: np.dtype) -> list[Any]:
@@ -107,12 +107,12 @@ def check(name: str, x: Any, constraint: Constraint, given: Numbers = None) -> N
     """Require `x` to meet a constraint. `given` is what the user passed, before any cast."""
     if x.ndim < constraint.ndim or 0 in x.shape[x.ndim - constraint.ndim :]:
         raise ValueError(f"{name} must be {constraint}, but has shape {x.shape}")
-    if not is_traced(x):
+    if not is_traced(x, constraint):
         with np.errstate(all="ignore"):
-            ok = constraint.contains(np.asarray(x))
+            ok = np.asarray(evaluate(constraint.contains, np.asarray(x)))
             if not ok.all():
                 given = np.asarray(x if given is None else as_array(name, given))
-                lost = constraint.contains(given).all()
+                lost = constraint.ndim == 0 and constraint.contains(given).all()
                 require(name, constraint, ok, given, f", which {x.dtype} cannot hold" * int(lost))
 
 

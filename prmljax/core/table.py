@@ -1,6 +1,9 @@
 """Read a user's columns into `Rows`, and say in the user's terms what is wrong with them."""
 
+import inspect
+import itertools
 import numbers
+import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +17,7 @@ from prmljax.core.rows import Rows, Schema
 from prmljax.numerics.summation import MAX_ROWS
 
 MAX_GROUPS = 2**30
+_OURS = ("prmljax.", "equinox.")
 _ENCODE = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
 
 
@@ -62,6 +66,13 @@ def _aligned(name: str, column: Any, lead: Shape) -> Any:
     if len(shape) != len(lead) or any(a not in (1, b) for a, b in zip(shape, lead, strict=True)):
         raise ValueError(f"{name} must have shape (), {lead[:1]} or {lead}, but has {column.shape}")
     return column.reshape(shape)
+
+
+def _user_frame() -> int:
+    """The `stacklevel` of the first caller that is outside this package and Equinox."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    return len(list(itertools.takewhile(lambda name: name.startswith(_OURS), frames)))
 
 
 def _host(x: Any) -> Any:
@@ -185,5 +196,5 @@ class Table:
                 f"x loses its spread when cast to {jnp.dtype(x.dtype)}: values near "
                 f"{exact[first][blurred][0]:.9g} differ by little more than their rounding. "
                 "Subtract an offset first, or turn on jax_enable_x64.",
-                stacklevel=4,
+                stacklevel=_user_frame(),
             )

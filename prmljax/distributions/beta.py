@@ -14,11 +14,11 @@ from prmljax.core.univariate import Univariate
 from prmljax.numerics.elementary import divide, share
 from prmljax.numerics.quantiles import beta_quantile
 from prmljax.numerics.saddle import (
+    beta_log_normalizer,
     beta_log_peak,
     digamma,
     digamma_rise,
     gamma_entropy,
-    mixing_entropy,
     shape_divergence,
     split_deviance,
 )
@@ -114,4 +114,4 @@ class Beta(Univariate, ClosedFormFamily):
         return -jnp.log(x) - jnp.log1p(-x)
 
     def _log_normalizer(self, a: Array, b: Array) -> Array:
-        return -beta_log_peak(a, b) - mixing_entropy(a, b)
+        return beta_log_normalizer(a, b)

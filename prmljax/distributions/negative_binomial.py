@@ -14,7 +14,12 @@ from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Counting
 from prmljax.numerics.elementary import divide, log1mexp, nan_unless
 from prmljax.numerics.evidence import gamma_penalty, peak_growth
-from prmljax.numerics.saddle import factorial_excess, mixing_entropy, split_deviance
+from prmljax.numerics.saddle import (
+    beta_log_normalizer,
+    factorial_excess,
+    mixing_entropy,
+    split_deviance,
+)
 from prmljax.numerics.samplers import gamma_draw, poisson_draw
 from prmljax.numerics.tails import Tails, beta_tails
 
@@ -96,3 +101,6 @@ class NegativeBinomial(Counting, ClosedFormFamily):
 
     def _log_normalizer(self, eta: Array) -> Array:
         return -self.concentration * log1mexp(eta)
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return beta_log_normalizer(nu * chi, nu * self.concentration + 1)

@@ -16,6 +16,7 @@ from prmljax.numerics.elementary import LOG_2PI, divide, log_ratio
 from prmljax.numerics.quantiles import normal_quantile
 from prmljax.numerics.saddle import deviance
 from prmljax.numerics.tails import Tails, normal_tails
+from prmljax.numerics.wishart import gaussian_conjugate_log_normalizer
 
 
 @final
@@ -102,3 +103,6 @@ class Normal(Symmetric, ClosedFormFamily):
 
     def _log_normalizer(self, first: Array, second: Array) -> Array:
         return first * divide(first, -4 * second) - jnp.log(-2 * second) / 2
+
+    def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
+        return gaussian_conjugate_log_normalizer(nu, (nu * (square - mean**2))[..., None, None])

@@ -119,3 +119,10 @@ class NormalGamma(ClosedFormFamily):
     def _log_normalizer(self, *eta: Array) -> Array:
         d = self._from_natural(*eta)
         return gamma_log_normalizer(d.concentration, d.rate) - jnp.log(d.count) / 2
+
+    def _fisher(self) -> Array:
+        def centred(a: Array, second: Array, pull: Array, fourth: Array) -> Arrays:
+            moved = pull + fourth * self.loc
+            return a, second + moved * self.loc, moved + fourth * self.loc, fourth
+
+        return self._fisher_through(self._replace(loc=jnp.zeros_like(self.loc)), centred)

@@ -12,7 +12,12 @@ from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Counting
 from prmljax.numerics.elementary import log, times_log
-from prmljax.numerics.saddle import deviance, factorial_excess, poisson_log_pmf
+from prmljax.numerics.saddle import (
+    deviance,
+    factorial_excess,
+    gamma_log_normalizer,
+    poisson_log_pmf,
+)
 from prmljax.numerics.samplers import poisson_draw
 from prmljax.numerics.tails import Tails, gamma_tails
 
@@ -79,3 +84,6 @@ class Poisson(Counting, ClosedFormFamily):
 
     def _log_normalizer(self, log_rate: Array) -> Array:
         return jnp.exp(log_rate)
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return gamma_log_normalizer(nu * chi, nu)

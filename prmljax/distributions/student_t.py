@@ -25,7 +25,7 @@ def variance_factor(df: Array) -> Array:
 
 def standard_entropy(df: Array, dim: int) -> Array:
     a, half = finite_df(df) / 2, jnp.asarray(dim / 2, df.dtype)
-    return (a + half) * digamma_rise(a, half) - student_log_density(df, jnp.zeros_like(df), dim)
+    return (a + half) * digamma_rise(a, half) - student_log_density(df, jnp.zeros(dim, df.dtype))
 
 
 def mixture_draw(key: Array, df: Array, loc: Array, gaussian: Array) -> Array:
@@ -82,7 +82,7 @@ class StudentT(Symmetric):
         return jnp.log(self.scale) + standard_entropy(self.df, 1)
 
     def _log_prob(self, x: Array) -> Array:
-        return student_log_density(self.df, self._standardize(x)) - jnp.log(self.scale)
+        return student_log_density(self.df, self._standardize(x)[..., None]) - jnp.log(self.scale)
 
     def _sample(self, key: Array) -> Array:
         first, second = jax.random.split(key)

@@ -13,7 +13,7 @@ from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, exactly_one
 from prmljax.core.univariate import Counting
 from prmljax.numerics.elementary import divide, log, nan_unless, sigmoid, softplus, times_log
-from prmljax.numerics.saddle import split_deviance
+from prmljax.numerics.saddle import beta_log_normalizer, split_deviance
 
 
 class Trials(Counting, ClosedFormFamily):
@@ -89,3 +89,6 @@ class Trials(Counting, ClosedFormFamily):
 
     def _log_normalizer(self, logits: Array) -> Array:
         return self._trials() * softplus(logits)
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return beta_log_normalizer(nu * chi, nu * (self._trials() - chi))

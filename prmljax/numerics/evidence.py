@@ -47,6 +47,19 @@ def beta_penalty(a: Array, b: Array, successes: Array, failures: Array) -> Array
     return volume + split_pooling_loss(a, b, successes, failures)
 
 
+@jax.jit
+def dirichlet_penalty(a: Array, counts: Array) -> Array:
+    """The best multinomial log-likelihood less the evidence under a Dirichlet(a) prior."""
+    volume = peak_growth(a, counts).sum(-1) - peak_growth(a.sum(-1), counts.sum(-1))
+    return volume + class_pooling_loss(a, counts)
+
+
+def class_pooling_loss(first: Array, second: Array) -> Array:
+    """The log-likelihood that two vectors of counts lose by sharing their proportions."""
+    sizes = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
+    return rate_pooling_loss(first, sizes[0], second, sizes[1]).sum(-1)
+
+
 def gamma_penalty(a: Array, b: Array, events: Array, exposure: Array) -> Array:
     """The best Poisson log-likelihood less the evidence under a Gamma(a, b) prior."""
     return peak_growth(a, events) + rate_pooling_loss(a, b, events, exposure)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from prmljax.numerics.elementary import by_precision, trailing
+
 
 @cache
 def legendre(count: int) -> np.ndarray:
@@ -55,3 +57,32 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
         return value, sum(p * t for p, t in zip(partials, tangents, strict=True))
 
     return integral(*jnp.broadcast_arrays(*params))
+
+
+@cache
+def tanh_sinh(count: int, reach: float) -> np.ndarray:
+    """A rule on (0, 1) for integrands that are singular at the ends: rows of (u, 1 − u, weight)."""
+    t, step = np.linspace(-reach, reach, count, retstep=True)
+    u, rest = 1 / (1 + np.exp(-np.pi * np.sinh(t))), 1 / (1 + np.exp(np.pi * np.sinh(t)))
+    return np.stack([u, rest, step * np.pi * np.cosh(t) * u * rest], axis=1)
+
+
+def log_integral_of_peak(log_f: Callable[[Array], Array], mode: Array, width: Array) -> Array:
+    """ln ∫ exp(log_f), for a concave `log_f` that is −inf outside its domain.
+
+    `width` is a rough scale. Each side is followed until it has died out or the domain ends.
+    """
+    top = jax.lax.stop_gradient(log_f(mode))
+    depth, steps, rule = by_precision(mode, (20, 32, (61, 2.6)), (40, 64, (181, 3.3)))
+    side = jnp.stack([-width, width])
+
+    def narrow(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (bounds[0] + bounds[1]) / 2
+        alive = log_f(mode + side * jnp.sinh(middle)) > top - depth
+        return jnp.where(alive, middle, bounds[0]), jnp.where(alive, bounds[1], middle)
+
+    bounds = jnp.zeros_like(side), jnp.full_like(side, 30)
+    end = jax.lax.stop_gradient(jax.lax.fori_loop(0, steps, narrow, bounds)[0])
+    u, _, weight = (trailing(x, side.ndim) for x in jnp.asarray(tanh_sinh(*rule), mode.dtype).T)
+    heights = jnp.exp(log_f(mode + side * jnp.sinh(u * end)) - top) * jnp.cosh(u * end)
+    return top + jnp.log(width * (weight * end * heights).sum((0, 1)))

@@ -33,20 +33,22 @@ from prmljax.numerics.tails import (
 )
 
 
-def _log_levels(p: Array, q: Array) -> tuple[Array, Array]:
+def log_levels(p: Array, q: Array) -> tuple[Array, Array]:
     small = jnp.where(p < q, p, q)
     own, other = jnp.log(small), jnp.log1p(-small)
     return jnp.where(p < q, own, other), jnp.where(p < q, other, own)
 
 
-def _miss(tails: Tails, log_p: Array | float, log_q: Array | float) -> tuple[Array, Array]:
+def miss(
+    tails: Tails, log_p: Array | float = 0.0, log_q: Array | float = 0.0
+) -> tuple[Array, Array]:
     """How far the log of the nearer tail is from its level, and the slope of that."""
     hazard = jnp.exp(tails.log_hazard)
-    miss = tails.log_near - jnp.where(tails.is_lower, log_p, log_q)
-    return miss, jnp.where(tails.is_lower, hazard, -hazard)
+    error = tails.log_near - jnp.where(tails.is_lower, log_p, log_q)
+    return error, jnp.where(tails.is_lower, hazard, -hazard)
 
 
-def _halley(
+def halley(
     local: Callable[[Array], tuple[Tails, Array, Array]],
     log_p: Array,
     log_q: Array,
@@ -58,8 +60,8 @@ def _halley(
 
     def propose(t: Array) -> tuple[Array, Array]:
         tails, gap, curvature = local(t)
-        miss, slope = _miss(tails, log_p, log_q)
-        newton, bend = -miss / slope, -gap - slope
+        error, slope = miss(tails, log_p, log_q)
+        newton, bend = -error / slope, -gap - slope
         step = newton / jnp.clip(1 + newton * bend / 2, 0.5, 2)
         # The error after a Halley step is the cube of the step in local units.
         size = abs(newton) * (abs(bend) + abs(slope) + jnp.sqrt(curvature))
@@ -84,13 +86,13 @@ def _fisher_start(z: Array, a: Array, b: Array | float) -> Array:
 
 def _normal_residual(z: Array, log_p: Array, log_q: Array) -> tuple[Array, Array]:
     tails = normal_tails(z)
-    return _miss(tails._replace(log_hazard=-(z * z + LOG_2PI) / 2 - tails.log_near), log_p, log_q)
+    return miss(tails._replace(log_hazard=-(z * z + LOG_2PI) / 2 - tails.log_near), log_p, log_q)
 
 
 @jax.jit
 def normal_quantile(p: Array, q: Array) -> Array:
     z = ndtri(lax.stop_gradient(jnp.minimum(p, q)))
-    return implicit(_normal_residual, jnp.where(p < q, z, -z), _log_levels(p, q))
+    return implicit(_normal_residual, jnp.where(p < q, z, -z), log_levels(p, q))
 
 
 def _gamma_local(a: Array, t: Array) -> tuple[Tails, Array, Array]:
@@ -98,23 +100,21 @@ def _gamma_local(a: Array, t: Array) -> tuple[Tails, Array, Array]:
     return gamma_tails(a, m, gap, jnp.log(a) + t), gap, m
 
 
-def gamma_residual(
-    t: Array, a: Array, log_p: Array | float = 0.0, log_q: Array | float = 0.0
-) -> tuple[Array, Array]:
-    return _miss(_gamma_local(a, t)[0], log_p, log_q)
+def gamma_residual(t: Array, a: Array, *levels: Array) -> tuple[Array, Array]:
+    return miss(_gamma_local(a, t)[0], *levels)
 
 
 @jax.jit
 def gamma_offset(a: Array, p: Array, q: Array) -> Array:
     """ln(x / a), for x the quantile of Gamma(a, 1)."""
     a, p, q = jnp.broadcast_arrays(a, p, q)
-    params = (a, *_log_levels(p, q))
+    params = (a, *log_levels(p, q))
     a, log_p, log_q = lax.stop_gradient(params)
     low = _offset_bound(log_p, a, log_peak(a) + a)
     high = jnp.log1p(jnp.sqrt(-2 * log_q / a) + (1 - log_q) / a)  # a Chernoff bound
     z = lax.stop_gradient(normal_quantile(p, q))
     cube_root = (z / (3 * jnp.sqrt(a)) - 1 / (9 * a)).clip(-1)  # Wilson and Hilferty
-    t = _halley(partial(_gamma_local, a), log_p, log_q, 3 * jnp.log1p(cube_root), low, high)
+    t = halley(partial(_gamma_local, a), log_p, log_q, 3 * jnp.log1p(cube_root), low, high)
     return implicit(gamma_residual, t, params)
 
 
@@ -135,34 +135,34 @@ def _beta_local(a: Array, b: Array, t: Array) -> tuple[Tails, Array, Array]:
     return beta_tails(a, b, x, y, log_x, log_y, gap), gap, (a + b) * x * y
 
 
-def _beta_residual(t: Array, a: Array, b: Array, *log_levels: Array) -> tuple[Array, Array]:
-    return _miss(_beta_local(a, b, t)[0], *log_levels)
+def _beta_residual(t: Array, a: Array, b: Array, *levels: Array) -> tuple[Array, Array]:
+    return miss(_beta_local(a, b, t)[0], *levels)
 
 
 def _solve_beta(a: Array, b: Array, log_p: Array, log_q: Array, start: Array) -> Array:
     peak = beta_log_peak(a, b)
     low = _offset_bound(log_p, a, peak + (a + b) * log_growth(b, a))
     high = -_offset_bound(log_q, b, peak + (a + b) * log_growth(a, b))
-    return _halley(partial(_beta_local, a, b), log_p, log_q, start, low, high)
+    return halley(partial(_beta_local, a, b), log_p, log_q, start, low, high)
 
 
 @jax.jit
 def beta_quantile(a: Array, b: Array, p: Array, q: Array) -> Array:
     a, b, p, q = jnp.broadcast_arrays(a, b, p, q)
-    params = (a, b, *_log_levels(p, q))
+    params = (a, b, *log_levels(p, q))
     start = _fisher_start(normal_quantile(p, q), a, b)
     t = _solve_beta(*lax.stop_gradient((*params, start)))
     return beta_point(a, b, implicit(_beta_residual, t, params))[0]
 
 
-def _student_residual(z: Array, df: Array, *log_levels: Array) -> tuple[Array, Array]:
-    return _miss(student_tails(df, z), *log_levels)
+def _student_residual(z: Array, df: Array, *levels: Array) -> tuple[Array, Array]:
+    return miss(student_tails(df, z), *levels)
 
 
 @jax.jit
 def student_quantile(df: Array, p: Array, q: Array) -> Array:
     df, p, q = jnp.broadcast_arrays(df, p, q)
-    params = (df, *_log_levels(p, q))
+    params = (df, *log_levels(p, q))
     df, p, q = lax.stop_gradient((finite_df(df), p, q))
     outside = 2 * jnp.minimum(p, q)
     median = outside >= 1
@@ -170,6 +170,6 @@ def student_quantile(df: Array, p: Array, q: Array) -> Array:
     # The offset of the Beta(½, df / 2) is ln z². Start from Wallace's transform of the normal.
     w = (ndtri(outside / 2) * (8 * df + 3) / (8 * df + 1)) ** 2 / df
     start = jnp.log(-df * jnp.expm1(-w)) + w
-    t = _solve_beta(jnp.full_like(df, 0.5), df / 2, *_log_levels(1 - outside, outside), start)
+    t = _solve_beta(jnp.full_like(df, 0.5), df / 2, *log_levels(1 - outside, outside), start)
     size = jnp.where(median, 0, jnp.exp(t / 2))
     return implicit(_student_residual, jnp.where(p < q, -size, size), params)

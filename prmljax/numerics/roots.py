@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import divide, nan_unless
+from prmljax.numerics.elementary import divide, epsilon, nan_unless
 
 _MAX_STEPS = 100
 
@@ -51,6 +51,21 @@ def bracketed(
     state = jnp.clip(start, low, high), low, high, jnp.zeros_like(start, bool), 0
     x, _, _, done, _ = lax.while_loop(lambda s: ~s[3].all() & (s[4] < _MAX_STEPS), iterate, state)
     return nan_unless(done, x)
+
+
+def with_slope(f: Callable[..., Array], x: Array, *params: Array) -> tuple[Array, Array]:
+    return jax.jvp(lambda x: f(x, *params), (x,), (jnp.ones_like(x),))
+
+
+def newton(f: Callable[..., Array], params: tuple, start: Array, low: Array, high: Array) -> Array:
+    """The root of a monotone f(u, *params), where u is a logarithm or otherwise of unit scale."""
+    residual = partial(with_slope, f)
+
+    def propose(u: Array) -> tuple[Array, Array]:
+        value, slope = residual(u, *lax.stop_gradient(params))
+        return -value / slope, abs(value / slope) < epsilon(u) ** 0.5
+
+    return implicit(residual, bracketed(propose, *lax.stop_gradient((start, low, high))), params)
 
 
 def first_integer(holds: Callable[[Array], Array], low: Array, high: Array) -> Array:

@@ -140,11 +140,14 @@ def split_deviance(
     )
 
 
+def mixing_term(own: Array, rest: Array) -> Array:
+    """own × ln((own + rest) / own), and 0 at own = 0."""
+    return jnp.where(own == 0, 0, own * log_growth(jnp.where(own == 0, 1, own), rest))
+
+
 def mixing_entropy(a: Array, b: Array) -> Array:
     """n ln n − a ln a − b ln b, for n = a + b."""
-    pure = (a == 0) | (b == 0)
-    a, b = jnp.where(pure, 1, a), jnp.where(pure, 1, b)
-    return jnp.where(pure, 0, a * log_growth(a, b) + b * log_growth(b, a))
+    return mixing_term(a, b) + mixing_term(b, a)
 
 
 def binomial_log_peak(successes: Array, failures: Array) -> Array:
@@ -159,6 +162,11 @@ def beta_log_peak(a: Array, b: Array) -> Array:
     low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
     spread = jnp.log(divide(low, 1 + divide(low, high)))
     return (spread - LOG_2PI) / 2 + stirling(a + b) - stirling(a) - stirling(b)
+
+
+def beta_log_normalizer(a: Array, b: Array) -> Array:
+    """ln B(a, b)."""
+    return -beta_log_peak(a, b) - mixing_entropy(a, b)
 
 
 def gamma_entropy(a: Array) -> Array:

@@ -51,6 +51,12 @@ def gamma_offset_draw(key: Array, a: Array) -> Array:
     return implicit(gamma_residual, rejection(_propose_gamma, key, a), (a,))
 
 
+def exponential_draw(key: Array, like: Array) -> Array:
+    """Both ends keep their resolution: a fair coin picks the half, and a uniform the place."""
+    u, coin = open_uniform(key, jnp.stack([like, like]))
+    return -jnp.where(coin < 0.5, jnp.log(u / 2), jnp.log1p(-u / 2))
+
+
 def gamma_draw(key: Array, a: Array, rate: Array) -> Array:
     return keep_positive(times_exp(divide(a, rate), gamma_offset_draw(key, a)))
 

@@ -3,7 +3,6 @@
 Each is a Newton solve in one variable, inside a proven bracket, with implicit derivatives.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -11,25 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.elementary import by_precision, divide, epsilon, log_growth, nan_unless
-from prmljax.numerics.roots import bracketed, implicit
+from prmljax.numerics.roots import bracketed, implicit, newton, with_slope
 from prmljax.numerics.saddle import digamma, digamma_gap
 
 _EULER = 0.5772156649015329
-
-
-def _with_slope(f: Callable[..., Array], x: Array, *params: Array) -> tuple[Array, Array]:
-    return jax.jvp(lambda x: f(x, *params), (x,), (jnp.ones_like(x),))
-
-
-def newton(f: Callable[..., Array], params: tuple, start: Array, low: Array, high: Array) -> Array:
-    """The root of a monotone f(u, *params), where u is a logarithm or otherwise of unit scale."""
-    residual = partial(_with_slope, f)
-
-    def propose(u: Array) -> tuple[Array, Array]:
-        value, slope = residual(u, *lax.stop_gradient(params))
-        return -value / slope, abs(value / slope) < epsilon(u) ** 0.5
-
-    return implicit(residual, bracketed(propose, *lax.stop_gradient((start, low, high))), params)
 
 
 def log_det_gap(last: Array, dim: int) -> Array:
@@ -61,7 +45,7 @@ def _excess(a: Array) -> Array:
 
 
 def _inverse_digamma(y: Array) -> Array:
-    residual = partial(_with_slope, lambda a, y: digamma(a) - y)
+    residual = partial(with_slope, lambda a, y: digamma(a) - y)
     fixed = lax.stop_gradient(y)
 
     def step(_: int, a: Array) -> Array:
@@ -98,10 +82,10 @@ def concentration_from_logs(mean_log: Array) -> Array:
 
     def propose(u: Array) -> tuple[Array, Array]:
         # The slope changes sign far below the root, so the direction comes from the value.
-        value, slope = _with_slope(miss, u, *lax.stop_gradient((mean_log, slack)))
+        value, slope = with_slope(miss, u, *lax.stop_gradient((mean_log, slack)))
         step = jnp.where(slope < 0, -value / slope, jnp.sign(value) * 8)
         return step, abs(step) < epsilon(u) ** 0.5
 
     u = bracketed(propose, *lax.stop_gradient((start, low, high)))
-    u = implicit(partial(_with_slope, miss), u, (mean_log, slack))
+    u = implicit(partial(with_slope, miss), u, (mean_log, slack))
     return jnp.moveaxis(shapes(u, mean_log, slack)[0], 0, -1)

@@ -22,7 +22,9 @@ from prmljax.numerics.elementary import (
     log1mexp,
     log_deficit,
     polynomial,
+    softplus,
 )
+from prmljax.numerics.matrices import square_norm
 from prmljax.numerics.quadrature import integrate, legendre
 from prmljax.numerics.saddle import (
     beta_log_peak,
@@ -199,20 +201,20 @@ def finite_df(df: Array) -> Array:
     return jnp.minimum(df, epsilon(df) ** -1.5)
 
 
-@jax.jit(static_argnames="dim")
-def student_log_density(df: Array, radius: Array, dim: int = 1) -> Array:
-    """The standard Student t in `dim` dimensions at a (signed) distance from its centre."""
+@jax.jit
+def student_log_density(df: Array, z: Array) -> Array:
+    """The standard Student t at vectors z."""
     gaussian = df == jnp.inf
-    a, half = jnp.where(gaussian, 1, df) / 2, jnp.asarray(dim / 2, df.dtype)
-    root = jnp.sqrt(2 * a)
-    inside = gaussian | (abs(radius) < root)
+    a, half = jnp.where(gaussian, 1, df) / 2, jnp.asarray(z.shape[-1] / 2, df.dtype)
+    square = square_norm(z)
+    inside = gaussian | (square < df)
     # Inside, the Gaussian's exponent plus a correction keeps the derivative in df exact.
-    # Outside, the square of the radius may overflow.
-    r = jnp.where(inside, radius, 0)
-    energy = r * (r / 2)
+    # Outside, the square may overflow.
+    energy = jnp.where(inside, square, 0) / 2
     u = divide(jnp.where(gaussian, 0, energy), a)
-    r = jnp.where(inside, root, abs(radius))
-    outer = (a + half) * (2 * (jnp.log(r) - jnp.log(root)) + jnp.log1p(divide(root, r) ** 2))
+    unit = lax.stop_gradient(abs(z).max(-1, keepdims=True).clip(1))
+    log_square = 2 * jnp.log(unit[..., 0]) + jnp.log(jnp.where(inside, 1, square_norm(z / unit)))
+    outer = (a + half) * softplus(log_square - jnp.log(2 * a))
     bend = jnp.where(inside, a * log_deficit(u) - half * jnp.log1p(u), -outer)
     h = divide(half, a)
     scale = (half - 0.5) * jnp.log1p(h) - a * log_deficit(h) + stirling(a + half) - stirling(a)
@@ -223,7 +225,7 @@ def student_log_density(df: Array, radius: Array, dim: int = 1) -> Array:
 def student_tails(df: Array, z: Array) -> Tails:
     """The tails of the standard Student t. z² / (df + z²) is a Beta(½, df / 2)."""
     df, z = jnp.broadcast_arrays(df, z)
-    log_density = student_log_density(df, z)
+    log_density = student_log_density(df, z[..., None])
     df, half = finite_df(df), jnp.full_like(df, 0.5)
     root = jnp.sqrt(df)
     inside = abs(z) < root

@@ -15,6 +15,7 @@ from tests.registry.families import BY_CLASS, each
 from tests.registry.models import MODELS, ROWS, predictive_log_prob, summary
 from tests.tracing import assert_derivatives, assert_plain_float32, blend, compilations
 
+pytestmark = pytest.mark.logic
 WEIGHTS = np.linspace(0.25, 3, ROWS)
 IDS = np.array([2, 0, 0, 2, 1, 2, 0, 1, 2, 2, 0, 1])
 GROUPED = {"groups": IDS, "num_groups": 4}
@@ -187,7 +188,7 @@ def test_derivatives_match_differences(case, x64):
     def f(t):
         moved = rows | {"x": rows["x"] + t * drift} if case.smooth else rows
         start = case.make(**{name: np.array(v) * (1 + t) for name, v in case.prior.items()})
-        model = start.update(**moved, weights=WEIGHTS + t * push, **GROUPED)
+        model = start.update(**moved, weights=WEIGHTS.copy() + t * push, **GROUPED)
         return blend((summary(model), predictive_log_prob(model, member(rows, 0))))
 
     assert_derivatives(f, second_order=True)

@@ -12,6 +12,7 @@ import pytest
 
 import prmljax as pj
 
+pytestmark = pytest.mark.logic
 X, IDS = [1, 0, None, 1, 1], [0, 1, 1, None, 0]
 COLUMNS = {
     "list": list,

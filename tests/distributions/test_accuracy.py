@@ -1,8 +1,11 @@
 """Every distribution against mpmath, in both precisions."""
 
+import itertools
+
 import jax
 import mpmath as mp
 import numpy as np
+import pytest
 from scipy import integrate
 
 import prmljax as pj
@@ -70,7 +73,7 @@ def expectation(case, index, f, low=-np.inf, high=np.inf):
             return sum(term(k) for k in counts if low < k <= high)
         cuts = np.clip([-np.inf, centre - width, centre + width, np.inf], start, end)
         cuts = np.unique(np.clip(cuts, low, high))
-        pieces = zip(cuts, cuts[1:], strict=False)
+        pieces = itertools.pairwise(cuts)
         return sum(integrate.quad(term, a, b, epsabs=0, epsrel=1e-9)[0] for a, b in pieces)
 
 
@@ -78,6 +81,7 @@ def is_scalar(case):
     return not isinstance(case.x, tuple) and case.x.ndim == 1
 
 
+@pytest.mark.logic
 @each(FAMILIES, lambda case: is_scalar(case) and not case.circular)
 def test_moments_are_those_of_the_density(case):
     d = case.make()
@@ -88,6 +92,7 @@ def test_moments_are_those_of_the_density(case):
         np.testing.assert_allclose(got, (mean, variance, variance**0.5), rtol=2e-6)
 
 
+@pytest.mark.logic
 @each(FAMILIES, lambda case: "mode" not in case.lacks)
 def test_no_draw_is_more_probable_than_the_mode(case):
     d = case.make()
@@ -95,6 +100,7 @@ def test_no_draw_is_more_probable_than_the_mode(case):
     assert (d.log_prob(draws).max(0) <= d.log_prob(d.mode) + 1e-5).all()
 
 
+@pytest.mark.logic
 @each(FAMILIES, lambda case: case.has("cdf"))
 def test_tails_are_integrals_of_the_density(case):
     d = case.make()
@@ -107,6 +113,7 @@ def test_tails_are_integrals_of_the_density(case):
     assert np.isnan(d.cdf(np.full(3, np.nan))).all()
 
 
+@pytest.mark.logic
 @each(FAMILIES, lambda case: case.has("cdf"))
 def test_quantiles_invert_the_cdf(case):
     d = case.make()

@@ -19,6 +19,7 @@ def assert_mean(draws, want):
     assert (abs(draws.mean(0) - want) <= 5 * draws.std(0) / len(draws) ** 0.5 + 1e-6).all()
 
 
+@pytest.mark.logic
 @each(FAMILIES)
 def test_draws_have_the_moments_of_the_distribution(case):
     d, other = case.make(), case.cls(**case.others)
@@ -36,6 +37,7 @@ def test_draws_have_the_moments_of_the_distribution(case):
         assert_mean(d.log_prob(x) - other.log_prob(x), pj.kl_divergence(d, other))
 
 
+@pytest.mark.logic
 @each(FAMILIES, lambda case: not case.discrete)
 def test_pathwise_gradients_are_unbiased(case):
     """d/dt E[f(x)] by the draws' own derivative, against the score function."""
@@ -63,6 +65,11 @@ FITS = [
     (pj.StudentT, (0.5,), stats.t(0.5)),
     (pj.StudentT, (np.inf,), stats.norm()),
     *((pj.Gamma, (a, 2), stats.gamma(a, scale=0.5)) for a in (0.15, 0.99, 1, 7, 1e4, 1e8)),
+    (pj.Exponential, (2,), stats.expon(scale=0.5)),
+    (pj.Lomax, (0.7, 2), stats.lomax(0.7, scale=2)),
+    *((pj.VonMises, (0, k), stats.vonmises(k)) for k in (1e-6, 0.5, 30)),
+    (pj.VonMises, (0, 1e8), stats.norm(0, 1e-4)),
+    (pj.Categorical, (stats.binom(20, 0.3).pmf(range(21)),), stats.binom(20, 0.3)),
     (pj.InverseGamma, (0.7, 2), stats.invgamma(0.7, scale=2)),
     *((pj.Beta, ab, stats.beta(*ab)) for ab in ((0.2, 0.5), (1, 1), (3, 1e8), (1e6, 1e7))),
     *((pj.Bernoulli, (p,), stats.bernoulli(p)) for p in (0.01, 0.7)),
@@ -77,10 +84,13 @@ FITS = [
 
 
 @pytest.mark.parametrize(
-    ("family", "params", "reference"), FITS, ids=[f"{f.__name__}{p}" for f, p, _ in FITS]
+    ("family", "params", "reference"), FITS, ids=[f"{f.__name__}{p}"[:40] for f, p, _ in FITS]
 )
 def test_goodness_of_fit(family, params, reference):
-    x = np.asarray(family(*params).sample(KEY, 200_000), float)
+    assert_fits(np.asarray(family(*params).sample(KEY, 200_000), float), reference)
+
+
+def assert_fits(x, reference):
     edges = np.unique(reference.ppf([1e-4, 1e-3, *np.linspace(0.01, 0.99, 40), 0.999, 0.9999]))
     edges = np.unique(edges.astype(np.float32))
     edges = edges[reference.sf(edges) > 0]
@@ -103,6 +113,12 @@ def test_a_large_poisson_has_its_variance(dtype):
         (pj.Gamma, (1e-3, 1e3)),
         (pj.InverseGamma, (1e-3, 1e-3)),
         (pj.StudentT, (0.01,)),
+        (pj.Lomax, (0.01, 1)),
+        (pj.Dirichlet, ([0.01, 0.01, 0.01],)),
+        (pj.Wishart, (2.2, np.eye(3))),
+        (pj.InverseWishart, (2.2, np.eye(3))),
+        (pj.NormalWishart, (np.zeros(3), 1, 2.2, np.eye(3))),
+        (pj.NormalInverseWishart, (np.zeros(3), 1, 2.2, np.eye(3))),
     ],
 )
 def test_draws_with_tiny_shapes_stay_inside_the_support(family, params, dtype):
@@ -121,3 +137,51 @@ def test_vmap_over_keys_equals_separate_calls():
     keys, d = jax.random.split(KEY, 3), pj.Gamma(1.0, 1.0)
     mapped = jax.vmap(lambda key: d.sample(key, 1000))(keys)
     np.testing.assert_allclose(mapped, [d.sample(key, 1000) for key in keys], rtol=1e-5)
+
+
+LOC, MATRIX = np.array([1.0, -2.0]), np.array([[2.0, 0.6], [0.6, 1.0]])
+WAY = np.array([0.6, -0.8])
+SPAN, INVERSE_SPAN = WAY @ MATRIX @ WAY, WAY @ np.linalg.solve(MATRIX, WAY)
+# For each family of arrays, a function of a draw whose distribution is known.
+PROJECTIONS = {
+    "Dirichlet": (([0.3, 2, 1e6],), lambda x: x[:, 0] + x[:, 1], stats.beta(2.3, 1e6)),
+    "Multinomial": ((10**7, [0.2, 0.5, 0.3]), lambda x: x[:, 1], stats.binom(10**7, 0.5)),
+    "DirichletMultinomial": ((30, [0.5, 2, 1]), lambda x: x[:, 2], stats.betabinom(30, 1, 2.5)),
+    "MultivariateNormal": ((LOC, MATRIX), lambda x: (x - LOC) @ WAY, stats.norm(0, SPAN**0.5)),
+    "Wishart": ((1.3, MATRIX), lambda x: x @ WAY @ WAY / SPAN, stats.chi2(1.3)),
+    "InverseWishart": ((2.5, MATRIX), lambda x: SPAN / (x @ WAY @ WAY), stats.chi2(1.5)),
+    "NormalGamma": ((1, 4, 1.5, 6), lambda x: x[0], stats.t(3, 1)),
+    "NormalWishart": (
+        (LOC, 2, 4, MATRIX),
+        lambda x: (x[0] - LOC) @ WAY,
+        stats.t(3, 0, (INVERSE_SPAN / 6) ** 0.5),
+    ),
+    "NormalInverseWishart": (
+        (LOC, 2, 4, MATRIX),
+        lambda x: (x[0] - LOC) @ WAY,
+        stats.t(3, 0, (SPAN / 6) ** 0.5),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROJECTIONS)
+def test_goodness_of_fit_of_arrays(name):
+    params, project, reference = PROJECTIONS[name]
+    x = getattr(pj, name)(*params).sample(KEY, 200_000)
+    assert_fits(project(jax.tree.map(lambda x: np.asarray(x, float), x)), reference)
+
+
+def test_goodness_of_fit_of_the_multivariate_t():
+    x = (
+        np.asarray(pj.MultivariateStudentT(1.5, LOC, scale_matrix=MATRIX).sample(KEY, 200_000))
+        - LOC
+    )
+    assert_fits((x * np.linalg.solve(MATRIX, x.T).T).sum(1) / 2, stats.f(2, 1.5))
+
+
+def test_a_rare_class_among_many_keeps_its_chance():
+    probs = np.r_[1 - 1e-3, np.full(100_000, 1e-8)]
+    x = np.asarray(pj.Categorical(probs).sample(KEY, 10**6))
+    assert x.dtype == np.int32
+    assert_mean(x > 0, 1e-3)
+    assert stats.kstest(x[x > 0] / 100_000, "uniform").pvalue > 1e-4

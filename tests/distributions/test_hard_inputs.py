@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 
 import prmljax as pj
+from tests.registry.families import BY_CLASS
 
 INF, NAN = np.inf, np.nan
+
+
+def t_at_two(df):
+    return BY_CLASS[pj.StudentT].log_prob(df=df, loc=0, scale=1, x=2)
+
 
 VALUES = {
     "large Poisson": (lambda: pj.Poisson(1e7).log_prob(1e7), -8.977986),
@@ -38,6 +44,23 @@ VALUES = {
     "inverse Gamma means": (lambda: pj.InverseGamma([1, 3], 4).mean, [INF, 2]),
     "Beta modes": (lambda: pj.Beta([1, 0.5, 0.5, 3], [1, 0.5, 1, 1]).mode, [NAN, NAN, 0, 1]),
     "interval near 1": (lambda: pj.Normal(0, 1).interval(1 - 1e-9), (-6.109410, 6.109410)),
+    "large Dirichlet": (
+        lambda: pj.Dirichlet([1e6, 1e6, 2e6]).log_prob([0.25, 0.25, 0.5]),
+        15.096796,
+    ),
+    "large Wishart": (lambda: pj.Wishart(2**20, np.eye(2) / 2**20).log_prob(np.eye(2)), 17.344452),
+    "Dirichlet at its edge": (lambda: pj.Dirichlet([1, 2, 3]).log_prob([0, 0.25, 0.75]), 2.132686),
+    "impossible class": (lambda: pj.Categorical(logits=[-INF, 1, 0]).entropy(), 0.582203),
+    "nearly certain class": (lambda: pj.Categorical(logits=[30, 0]).log_prob(0), -np.exp(-30)),
+    "unused class": (lambda: pj.Multinomial(2, [0, 0.5, 0.5]).log_prob([0, 1, 1]), np.log(0.5)),
+    "narrow von Mises": (lambda: pj.VonMises(0, 1e6).log_prob(1e-3), 5.488817),
+    "narrow von Mises variance": (lambda: pj.VonMises(0, 1e8).variance, 0.5e-8),
+    "flat von Mises": (lambda: pj.VonMises(0, 0).quantile([0.25, 0.9]), [-np.pi / 2, 0.8 * np.pi]),
+    "von Mises ends": (lambda: pj.VonMises(1, 2).cdf([1 - np.pi, 1 + np.pi]).round(6), [0, 1]),
+    "far multivariate t": (
+        lambda: pj.MultivariateStudentT(3, [0], scale_tril=[[1]]).log_prob([1e20]),
+        -183.01047,
+    ),
     "large Poisson median": (lambda: pj.Poisson(1e6).quantile(0.5), 1e6),
 }
 
@@ -57,11 +80,30 @@ SLOPES = {
     "coin at a large logit": (lambda z: pj.Bernoulli(logits=z).mean, 20.0, np.exp(-20)),
     "t cdf at 0": (lambda x: pj.StudentT(5).cdf(x), 0.0, 0.379607),
     "t median": (lambda p: pj.StudentT(5).quantile(p), 0.5, 1 / 0.3796067),
-    "t in df near the Gaussian": (lambda v: pj.StudentT(v).log_prob(2), 1e6, -1.749993e-12),
+    "t in df near the Gaussian": (
+        lambda v: pj.StudentT(v).log_prob(2),
+        1e6,
+        mp.diff(t_at_two, 10**6),
+    ),
     "t in x at df = inf": (lambda x: pj.StudentT(INF).log_prob(x), 3.0, -3),
     "far t in x": (lambda x: pj.StudentT(3).log_prob(x), 1e20, -4e-20),
     "far Gaussian tail": (lambda x: pj.Normal(0, 1).log_sf(x), 1e3, -1000.001),
     "tiny scale": (lambda s: pj.Normal(0, s).log_prob(2e-25), 1e-25, 3e25),
+    "flat von Mises": (lambda k: pj.VonMises(0, k).log_prob(1), 0.0, 0.540302),
+    "flat von Mises, twice": (jax.grad(lambda k: pj.VonMises(0, k).log_prob(1)), 0.0, -0.5),
+    "narrow von Mises": (lambda k: pj.VonMises(0, k).log_prob(0), 1e8, 0.5e-8),
+    "multivariate t at its centre, twice": (
+        jax.grad(
+            lambda x: pj.MultivariateStudentT(4, [0, 0], scale_tril=np.eye(2)).log_prob([x, 0])
+        ),
+        0.0,
+        -1.5,
+    ),
+    "impossible class": (
+        lambda z: pj.Categorical(logits=[-INF, z, 0]).entropy(),
+        1.0,
+        -np.e / (1 + np.e) ** 2,
+    ),
     "off the support": (lambda a: pj.Gamma(a, 1).log_prob(-1), 2.0, 0),
 }
 
@@ -75,7 +117,7 @@ def test_value(name, dtype):
 @pytest.mark.parametrize("name", SLOPES)
 def test_slope(name, dtype):
     f, at, want = SLOPES[name]
-    np.testing.assert_allclose(jax.jit(jax.grad(f))(at), want, rtol=2e-6)
+    np.testing.assert_allclose(jax.jit(jax.grad(f))(at), float(want), rtol=2e-6)
 
 
 def test_the_gradient_is_a_distribution_of_partial_derivatives():

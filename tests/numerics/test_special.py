@@ -126,6 +126,7 @@ def test_tails_and_quantiles(kind, dtype):
         assert abs(miss) <= eps * (64 * pull + 16 * small * (1 - np.log(small))), (shapes[:, i], p)
 
 
+@pytest.mark.logic
 @pytest.mark.parametrize("kind", KINDS)
 def test_second_derivatives_of_quantiles(kind, x64):
     """A quantile's derivative is made of the tail's, so this covers both."""

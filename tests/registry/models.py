@@ -8,8 +8,8 @@ import mpmath as mp
 import numpy as np
 
 import prmljax as pj
-from tests.oracle import ln
-from tests.registry.families import binomial, lg, normal
+from tests.oracle import lg, ln
+from tests.registry.scalars import binomial, normal
 
 ROWS = 12
 

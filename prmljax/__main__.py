@@ -1,0 +1,66 @@
+"""Check −∇ln g(η) = E[u(x)] and ∇²A = cov[u] for every exponential family on this device."""
+
+import argparse
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+import prmljax as pj
+
+
+def _families() -> list[pj.ExponentialFamily]:
+    loc, matrix, probs = [0.5, -1.0], [[2.0, 0.6], [0.6, 1.0]], [0.2, 0.5, 0.3]
+    return [
+        pj.Bernoulli(0.3),
+        pj.Binomial(1000, 0.3),
+        pj.Categorical(probs),
+        pj.Multinomial(50, probs),
+        pj.Poisson(250.0),
+        pj.NegativeBinomial(4.0, 0.5),
+        pj.Exponential(2.0),
+        pj.Beta(0.7, 40.0),
+        pj.Dirichlet([0.7, 3.0, 40.0]),
+        pj.Gamma(3.0, 2.0),
+        pj.InverseGamma(3.0, 2.0),
+        pj.Normal(1.5, 0.5),
+        pj.MultivariateNormal(loc, matrix),
+        pj.VonMises(1.0, 4.0),
+        pj.Wishart(4.5, matrix),
+        pj.InverseWishart(4.5, matrix),
+        pj.NormalGamma(0.5, 2.0, 3.0, 2.0),
+        pj.NormalWishart(loc, 2.0, 4.5, matrix),
+        pj.NormalInverseWishart(loc, 2.0, 4.5, matrix),
+    ]
+
+
+def _main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m prmljax", description=__doc__)
+    parser.add_argument("--x64", action="store_true", help="check float64 instead of float32")
+    x64 = parser.parse_args(argv).x64
+
+    def check(d: pj.ExponentialFamily) -> pj.IdentityReport:
+        with jax.enable_x64(x64):
+            return pj.check_gradient_identity(d, jax.random.key(0))
+
+    device, dtype = jax.devices()[0], "float64" if x64 else "float32"
+    print(f"{device.device_kind} ({device.platform}), jax {jax.__version__}, {dtype}")
+    print("Each figure is the distance from the autodiff of A(η), as a share of its tolerance.\n")
+    print(f"{'':22}{'E[u]':>18}{'cov[u]':>20}\n{'family':22}" + f"{'formula':>10}{'draws':>10}" * 2)
+    with jax.enable_x64(x64):
+        families = _families()
+    failed = []
+    with ThreadPoolExecutor(4) as pool:  # nearly all the time goes to compiling
+        for report in pool.map(check, families):
+            order = (f"{m}, {r}" for m in ("mean", "covariance") for r in ("closed form", "draws"))
+            figures = "".join(f"{float(report.misses[name]):10.3f}" for name in order)
+            print(f"{report.family:22}{figures}  {'ok' if report.ok else 'FAILED'}", flush=True)
+            failed += [] if report.ok else [report]
+    for report in failed:
+        print(f"\n{report}")
+    print(f"\n{len(families) - len(failed)} of {len(families)} families pass")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,147 @@
+"""The identity −∇ln g(η) = E[u(x)] (PRML 2.226), and ∇²A = cov[u], checked three ways."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.exponential_family import Arrays, ExponentialFamily
+from prmljax.core.flatten import Layout, gradient_and_hessian, jacobian
+from prmljax.core.inputs import Numbers
+from prmljax.core.pytree import Pytree
+from prmljax.numerics.elementary import epsilon
+from prmljax.numerics.matrices import diagonal, matvec, outer
+
+_ROUNDINGS = 64
+_FALSE_ALARM = 1e-6
+
+
+@final
+class IdentityReport(Pytree):
+    """What `check_gradient_identity` found. It prints as a table.
+
+    `autodiff`, `closed_form` and `monte_carlo` are three estimates of E[u(x)], each laid out as
+    `mean_params`. `misses` says how far the second and the third are from the first, and the same
+    for cov[u], as the largest multiple of the tolerance.
+    """
+
+    autodiff: Arrays
+    closed_form: Arrays
+    monte_carlo: Arrays
+    misses: dict[str, Array]
+    family: str = eqx.field(static=True)
+
+    @property
+    def ok(self) -> Array:
+        """Whether every comparison is within its tolerance, for every member."""
+        return jnp.stack([miss <= 1 for miss in self.misses.values()]).all()
+
+    def __str__(self) -> str:
+        lines = [f"{self.family}: {'ok' if self.ok else 'FAILED'}"]
+        lines.append(f"{'':14}{'autodiff':>15}{'closed form':>15}{'draws':>15}")
+        for i, parts in enumerate(
+            zip(self.autodiff, self.closed_form, self.monte_carlo, strict=True)
+        ):
+            columns = [np.asarray(part) for part in parts]
+            for index, _ in zip(np.ndindex(columns[0].shape), range(8), strict=False):
+                label = f"E[u{i}]{list(index) or ''}"
+                lines.append(f"{label:14}" + "".join(f"{x[index]:15.7g}" for x in columns))
+            if columns[0].size > 8:
+                lines.append(f"… and {columns[0].size - 8} more of E[u{i}]")
+        for moment in "mean", "covariance":
+            misses = (self.misses[f"{moment}, {route}"] for route in ("closed form", "draws"))
+            lines.append(
+                f"{moment + ' miss / tolerance':29}" + "".join(f"{x:15.2g}" for x in misses)
+            )
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _worst(error: Array, tolerance: Array) -> Array:
+    ratio = jnp.where(error == 0, 0, abs(error) / tolerance)
+    return jnp.where(jnp.isnan(ratio), jnp.inf, ratio).max()
+
+
+@jax.jit(static_argnums=(0, 1))
+def _compare(layout: Layout, discrete: bool, d: ExponentialFamily, x: Any) -> IdentityReport:
+    def expected(eta: Array) -> Array:
+        return layout.flatten(d.with_natural_params(layout.unflatten(eta)).mean_params, dual=True)
+
+    def product(a: Array, b: Array) -> Array:
+        return jnp.einsum("n...i,n...j->...ij", a, b, precision=jax.lax.Precision.HIGHEST) / len(a)
+
+    eta = d._flat_natural()
+    mean, covariance = gradient_and_hessian(d._flat_normalizer, eta)
+    closed, closed_covariance = d.mean_params, jacobian(expected, eta)[1]
+    u = layout.flatten(d.sufficient_stats(x), dual=True)
+    u = jnp.broadcast_to(u, (len(u), *eta.shape))
+
+    # Rounding: that of the values themselves, and that of η as the Hessian carries it over.
+    eps, spread = _ROUNDINGS * epsilon(eta), jnp.sqrt(abs(diagonal(covariance)))
+    rounding = eps * (abs(mean) + spread + matvec(abs(covariance), abs(eta)))
+    stiffness = eps * (1 + (spread * abs(eta)).sum(-1))[..., None, None]
+    covariance_rounding = stiffness * outer(spread) + 2 * outer(spread, rounding).clip(0) * eps
+
+    # Chance: Bernstein's bound, with the false alarms shared out over all the comparisons.
+    unit = jnp.where(spread > 0, spread, 1)  # in these units, fourth powers stay in range
+    n, level = len(u), math.log(2 * (covariance.size + mean.size) / _FALSE_ALARM)
+    drawn = u[0] + (u - u[0]).mean(0)
+    z = (u - drawn) / unit
+    reach, second = abs(z).max(0), product(z, z)
+    mean_noise = spread * (math.sqrt(2 * level / n) + reach * level / (3 * n))
+    variation = (product(z * z, z * z) - second**2).clip(0)
+    if discrete:  # a rare count may never have come up, and then its fourth moment is unseen
+        variation += jnp.maximum(1, 1 / outer(unit))
+    noise = jnp.sqrt(2 * level * variation / n) + (outer(reach) + 3) * level / n
+    blur = outer(unit, rounding) + outer(rounding, unit)
+
+    misses = {
+        "mean, closed form": _worst(layout.flatten(closed, dual=True) - mean, rounding),
+        "mean, draws": _worst(drawn - mean, rounding + mean_noise),
+        "covariance, closed form": _worst(closed_covariance - covariance, covariance_rounding),
+        "covariance, draws": _worst(second * outer(unit) - covariance, noise * outer(unit) + blur),
+    }
+    once = layout.flatten(layout.unflatten(jnp.ones_like(eta)), dual=True)
+    routes = layout.unflatten(mean / once), tuple(closed), layout.unflatten(drawn / once)
+    return IdentityReport(*routes, misses, type(d).__name__)
+
+
+def check_gradient_identity(
+    d: ExponentialFamily,
+    key: Array | None = None,
+    *,
+    samples: Numbers = None,
+    num_samples: int = 100_000,
+) -> IdentityReport:
+    """Compare ∇A(η) by autodiff with `d.mean_params` and with the mean of u(x) over draws.
+
+    ∇²A is compared likewise, with the Jacobian of `mean_params` and with the covariance of u(x).
+    Tolerances follow from the dtype and from the Monte Carlo error; a right family fails by
+    chance about once in a million checks.
+
+    Args:
+        d: The distribution, or a batch.
+        key: Draws `num_samples` values from `d.sample`.
+        samples: Independent draws `(N, *batch, *event)` to use instead.
+
+    >>> bool(pj.check_gradient_identity(pj.Gamma(3.0, 2.0), jax.random.key(0)).ok)
+    True
+    """
+    if not isinstance(d, ExponentialFamily):
+        raise TypeError(f"{type(d).__name__} is not an exponential family")
+    if samples is None:
+        if key is None:
+            raise ValueError("give a key to draw with, or samples")
+        samples = d.sample(key, (num_samples,))
+    d, x = d._with_value(samples, "samples")
+    first, event = d._parts(x)[0], d._parts(d.event_shape)[0]
+    if first.ndim != 1 + len(d.batch_shape) + len(event) or len(first) < 100:
+        wanted = ("N ≥ 100", *d.batch_shape, *event)
+        raise ValueError(f"samples must have shape {wanted}, but have shape {first.shape}")
+    return _compare(d._layout(), d._parts(d.support)[0].integer, d, x)

@@ -1,0 +1,31 @@
+"""Supports for a family of your own. Each has `contains(x)`, and `ndim`, the rank of a value."""
+
+from prmljax.core.constraints import (
+    Constraint,
+    Interval,
+    binary,
+    count,
+    nonnegative,
+    positive,
+    positive_definite,
+    positive_vector,
+    real,
+    real_vector,
+    simplex,
+    unit_interval,
+)
+
+__all__ = [
+    "Constraint",
+    "Interval",
+    "binary",
+    "count",
+    "nonnegative",
+    "positive",
+    "positive_definite",
+    "positive_vector",
+    "real",
+    "real_vector",
+    "simplex",
+    "unit_interval",
+]

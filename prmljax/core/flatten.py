@@ -1,0 +1,66 @@
+"""η as one vector, and the Hessian of a function of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.inputs import Shape
+
+
+def _is_square(event: Shape) -> bool:
+    return len(event) == 2 and event[0] == event[1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parts of η, end to end. A square matrix is symmetric: it gives its lower triangle."""
+
+    events: tuple[Shape, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [e[0] * (e[0] + 1) // 2 if _is_square(e) else math.prod(e) for e in self.events]
+
+    def flatten(self, parts: Sequence[Array], dual: bool = False) -> Array:
+        """With `dual`, the parts are u or E[u], and the vector is their coefficient in ηᵀu."""
+        pieces = []
+        for x, event, size in zip(parts, self.events, self.sizes, strict=True):
+            if _is_square(event):
+                rows, columns = np.tril_indices(event[0])
+                twice = np.where((rows != columns) & dual, 2, 1).astype(x.dtype)
+                pieces.append(x[..., rows, columns] * twice)
+            else:
+                pieces.append(x.reshape(*x.shape[: x.ndim - len(event)], size))
+        batch = np.broadcast_shapes(*(x.shape[:-1] for x in pieces))
+        return jnp.concatenate([jnp.broadcast_to(x, (*batch, x.shape[-1])) for x in pieces], -1)
+
+    def unflatten(self, vector: Array) -> tuple[Array, ...]:
+        parts = []
+        pieces = jnp.split(vector, np.cumsum(self.sizes)[:-1], -1)
+        for x, event in zip(pieces, self.events, strict=True):
+            if _is_square(event):
+                column, row = np.sort(np.indices(event), 0)
+                parts.append(x[..., row * (row + 1) // 2 + column])
+            else:
+                parts.append(x.reshape(x.shape[:-1] + event))
+        return tuple(parts)
+
+
+def jacobian(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """f(x) and ∂f/∂x, (*batch, outputs, inputs), for an `f` that acts on each member alone."""
+
+    def column(direction: Array) -> tuple[Array, Array]:
+        return jax.jvp(f, (x,), (jnp.broadcast_to(direction, x.shape),))
+
+    return jax.vmap(column, out_axes=(None, -1))(jnp.eye(x.shape[-1], dtype=x.dtype))
+
+
+def gradient_and_hessian(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """The same for the gradient of an `f` that gives one number for each member."""
+    gradient, hessian = jacobian(jax.grad(lambda x: f(x).sum()), x)
+    return gradient, (hessian + hessian.mT) / 2

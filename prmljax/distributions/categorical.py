@@ -1,0 +1,71 @@
+"""The categorical distribution."""
+
+from typing import final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded
+from prmljax.core.constraints import Interval, up_to
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers, Shape
+from prmljax.distributions.choices import Choices
+from prmljax.numerics.elementary import times_log
+from prmljax.numerics.simplex import categorical_draw
+
+
+@final
+class Categorical(Choices):
+    """One of K classes (PRML 2.26), as an int32 index: `probs` is μ, on the last axis.
+
+    η = (ln(μₖ / μ_K),) for k < K, and u(x) is the first K − 1 entries of the one-hot vector.
+    `mean` and `variance` are those of the index.
+
+    >>> pj.Categorical([0.25, 0.5, 0.25]).mode
+    Array(1, dtype=int32)
+    """
+
+    def __init__(self, probs: Numbers = None, *, logits: Numbers = None) -> None:
+        self._store_chances(probs, logits)
+
+    @property
+    def support(self) -> Interval:
+        return up_to(self._classes - 1)
+
+    def _trials(self) -> Array:
+        return jnp.ones((), self._dtype)
+
+    def _indices(self) -> Array:
+        return jnp.arange(self._classes, dtype=self._dtype)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return (self._chances()[0] * self._indices()).sum(-1)
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return (self._chances()[0] * (self._indices() - self.mean[..., None]) ** 2).sum(-1)
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        return self._chances()[1].argmax(-1).astype(jnp.int32)
+
+    @guarded
+    def entropy(self) -> Array:
+        return -times_log(*self._chances()).sum(-1)
+
+    def _log_prob(self, x: Array) -> Array:
+        members = jnp.indices(self.batch_shape, jnp.int32, sparse=True)
+        return self._chances()[1][(*members, x.astype(jnp.int32))]
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return categorical_draw(key, self._chances()[0], shape)
+
+    def _stats(self, x: Array) -> Arrays:
+        return ((x[..., None] == self._indices()[:-1]).astype(x.dtype),)
+
+    def _log_base(self, x: Array) -> Array:
+        return jnp.zeros_like(x)

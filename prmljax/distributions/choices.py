@@ -1,0 +1,102 @@
+"""What the categorical and the multinomial share: trials that each pick one of K classes."""
+
+import abc
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import logit_vector, simplex
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers, exactly_one
+from prmljax.numerics.elementary import epsilon, log, nan_unless, times_log, trailing
+from prmljax.numerics.saddle import deviance
+from prmljax.numerics.simplex import dirichlet_log_normalizer, log_softmax, log_sum_exp, shares
+
+
+def _with_last_zero(eta: Array) -> Array:
+    return jnp.concatenate([eta, jnp.zeros((*eta.shape[:-1], 1), eta.dtype)], -1)
+
+
+class Choices(ClosedFormFamily):
+    """The chances are stored as they were given, as probabilities or as logits."""
+
+    _probs: Array | None = parameter(simplex)
+    _logits: Array | None = parameter(logit_vector)
+
+    @abc.abstractmethod
+    def _trials(self) -> Any: ...
+
+    def _store_chances(self, probs: Numbers, logits: Numbers, **others: Numbers) -> None:
+        name, value = exactly_one(probs=probs, logits=logits)
+        self._store(**others, **{f"_{name}": value})
+
+    @property
+    def _classes(self) -> int:
+        return jnp.shape(self._logits if self._probs is None else self._probs)[-1]  # type: ignore[arg-type]
+
+    def _chances(self) -> tuple[Array, Array]:
+        """The probabilities, normalised, and their logarithms."""
+        if self._probs is None:
+            log_probs = log_softmax(jnp.asarray(self._logits))
+            return jnp.exp(log_probs), log_probs
+        probs = shares(self._probs)
+        return probs, log(probs)
+
+    @property
+    def probs(self) -> Array:
+        """The chance of each class."""
+        return self._chances()[0] if self._probs is None else self._probs
+
+    @property
+    def logits(self) -> Array:
+        """The logarithms of the chances, up to a constant."""
+        return self._chances()[1] if self._logits is None else self._logits
+
+    def _expected_counts(self) -> Array:
+        return trailing(self._trials(), 1) * self._chances()[0]
+
+    def _check_comparable(self, other: Self) -> None:
+        if self._classes != other._classes:
+            raise ValueError(f"the numbers of classes differ: {self._classes} and {other._classes}")
+
+    def _kl(self, other: Self) -> Array:
+        (p, _), (q, log_q) = self._chances(), other._chances()
+        each = deviance(p, q, log_m=log_q).sum(-1)
+        return nan_unless(self._trials() == other._trials(), times_log(self._trials(), each))
+
+    def _with_chances(self, probs: Array, logits: Array) -> Self:
+        chances = {"_logits": logits} if self._probs is None else {"_probs": probs}
+        fixed = {name: x for name, x in self._fields().items() if not name.startswith("_")}
+        return self._unchecked(**fixed, **chances)
+
+    def _natural(self) -> Arrays:
+        return (self.logits[..., :-1] - self.logits[..., -1:],)
+
+    def _from_natural(self, eta: Array) -> Self:
+        logits = _with_last_zero(eta)
+        return self._with_chances(jnp.exp(log_softmax(logits)), logits)
+
+    def _expected_stats(self) -> Arrays:
+        return (self._expected_counts()[..., :-1],)
+
+    def _all_counts(self, first: Array) -> Array:
+        """The counts of all K classes, from those of the first K − 1."""
+        n = trailing(self._trials(), 1)
+        last = n - first.sum(-1, keepdims=True)
+        last = jnp.where((last < 0) & (last > -8 * epsilon(last) * n), 0, last)
+        return jnp.concatenate(
+            [jnp.broadcast_to(first, last.shape[:-1] + first.shape[-1:]), last], -1
+        )
+
+    def _from_mean(self, mean: Array) -> Self:
+        probs = shares(self._all_counts(mean))
+        return self._with_chances(probs, log(probs))
+
+    def _log_normalizer(self, eta: Array) -> Array:
+        return self._trials() * log_sum_exp(_with_last_zero(eta))
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return dirichlet_log_normalizer(nu[..., None] * self._all_counts(chi))

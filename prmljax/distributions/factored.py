@@ -1,0 +1,51 @@
+"""Families whose matrix parameter is stored as its Cholesky factor."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import Batched, parameter
+from prmljax.core.constraints import Constraint, lower_cholesky, positive_definite, real_vector
+from prmljax.core.inputs import Numbers, as_floats, check, exactly_one
+from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.matrices import cholesky, cholesky_of_inverse, half_log_det
+
+
+def as_factor(name: str, matrix: Numbers, **others: Numbers) -> Array:
+    """The factor of a checked matrix, or of its inverse if it is a precision.
+
+    It is computed before any broadcast, so a matrix that a batch shares is factored once.
+    `others` only have a say in the dtype.
+    """
+    array = as_floats({name: matrix} | others)[0]
+    rule: Constraint = lower_cholesky if name == "scale_tril" else positive_definite
+    check(name, array, rule, matrix)
+    if name == "scale_tril":
+        return array
+    factor = cholesky_of_inverse(array) if name == "precision" else cholesky(array)
+    return jnp.tril(nan_unless(trailing(rule.contains(array), 2), factor))
+
+
+class Factored(Batched):
+    scale_tril: Array = parameter(lower_cholesky)
+
+    def _store_factored(self, matrices: dict[str, Numbers], **others: Numbers) -> None:
+        """Set the parameters. Exactly one of `matrices` is given, under its keyword."""
+        name, matrix = exactly_one(**matrices)
+        factor = as_factor(name, matrix, **others)
+        self._store(**others, scale_tril=factor)
+        for other, rule in self._constraints().items():
+            size = getattr(self, other).shape[-1:]
+            if rule is real_vector and size != (self._dim,):
+                raise ValueError(f"{other} has {size[0]} entries, but {name} has {self._dim} rows")
+
+    @property
+    def _dim(self) -> int:
+        return self.scale_tril.shape[-1]
+
+    @property
+    def _factor(self) -> Array:
+        """The factor, with no derivative above its diagonal."""
+        return jnp.tril(self.scale_tril)
+
+    def _half_log_det(self) -> Array:
+        return half_log_det(self.scale_tril)

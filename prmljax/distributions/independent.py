@@ -1,0 +1,94 @@
+"""Independent variables, taken together as one value."""
+
+from typing import Any, Self, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded
+from prmljax.core.constraints import Each
+from prmljax.core.distribution import Distribution
+from prmljax.core.inputs import Shape
+
+
+@final
+class Independent(Distribution):
+    """The last `ndims` batch axes of `base` become the event, and log densities add over them.
+
+    >>> pixels = pj.Independent(pj.Bernoulli(jnp.full((10, 784), 0.5)))
+    >>> pixels.batch_shape, pixels.event_shape
+    ((10,), (784,))
+    """
+
+    base: Distribution
+    ndims: int = eqx.field(static=True)
+
+    def __init__(self, base: Distribution, ndims: int = 1) -> None:
+        if not isinstance(base, Distribution):
+            raise TypeError(f"base must be a distribution, not {type(base).__name__}")
+        if ndims not in range(len(base.batch_shape) + 1):
+            raise ValueError(f"ndims is {ndims}, but base has the batch shape {base.batch_shape}")
+        self.base, self.ndims = base, int(ndims)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(range(-self.ndims, 0))
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.base.batch_shape[: len(self.base.batch_shape) - self.ndims]
+
+    @property
+    def event_shape(self) -> Any:
+        own = self.base.batch_shape[len(self.batch_shape) :]
+        return self.base._whole([own + event for event in self.base._parts(self.base.event_shape)])
+
+    @property
+    def support(self) -> Any:
+        return self.base._whole([Each(s, self.ndims) for s in self.base._parts(self.base.support)])
+
+    def _valid(self) -> Array:
+        return self.base._valid().all(self._axes)
+
+    def _spoiled(self, ok: Array) -> Self:
+        return self._replace(base=self.base._spoiled(ok))
+
+    @property
+    @guarded
+    def mean(self) -> Any:
+        return self.base.mean
+
+    @property
+    @guarded
+    def variance(self) -> Any:
+        return self.base.variance
+
+    @property
+    @guarded
+    def std(self) -> Any:
+        return self.base.std
+
+    @property
+    @guarded
+    def mode(self) -> Any:
+        return self.base.mode
+
+    @guarded
+    def entropy(self) -> Array:
+        return self.base.entropy().sum(self._axes)
+
+    def _log_prob(self, x: Any) -> Array:
+        return jnp.sum(self.base.log_prob(x), self._axes)
+
+    def _check_comparable(self, other: Self) -> None:
+        if type(self.base) is not type(other.base) or self.ndims != other.ndims:
+            raise TypeError("kl_divergence needs two Independents of one family and one ndims")
+        super()._check_comparable(other)
+        self.base._check_comparable(other.base)
+
+    def _kl(self, other: Self) -> Array:
+        return self.base._kl(other.base).sum(self._axes)
+
+    def _draw(self, key: Array, shape: Shape) -> Any:
+        return self.base.sample(key, shape)

@@ -1,0 +1,107 @@
+"""The multivariate Gaussian."""
+
+from typing import Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import guarded
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers, Shape
+from prmljax.distributions.elliptical import Elliptical
+from prmljax.numerics import matrices
+from prmljax.numerics.elementary import LOG_2PI, trailing
+from prmljax.numerics.saddle import deviance
+from prmljax.numerics.wishart import gaussian_conjugate_log_normalizer
+
+
+def spread_divergence(relative: Array) -> Array:
+    """KL between two centred Gaussians with factors L and L′, from L′⁻¹L."""
+    ratio = matrices.diagonal(relative)
+    each = deviance(jnp.ones_like(ratio), ratio**2, (ratio - 1) * (ratio + 1), 2 * jnp.log(ratio))
+    return (each.sum(-1) + matrices.below_diagonal_norm(relative)) / 2
+
+
+@final
+class MultivariateNormal(Elliptical, ClosedFormFamily):
+    """N(x | μ, Σ) (PRML 2.43): `loc` is μ, `covariance` Σ and `precision` Λ = Σ⁻¹.
+
+    The matrix is stored as `scale_tril`, the lower triangular L with L Lᵀ = Σ.
+    η = (Λμ, −Λ / 2) and u(x) = (x, xxᵀ).
+
+    >>> pj.MultivariateNormal([0.0, 0.0], [[4.0, 2.0], [2.0, 2.0]]).scale_tril
+    Array([[2., 0.],
+           [1., 1.]], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        loc: Numbers,
+        covariance: Numbers = None,
+        *,
+        precision: Numbers = None,
+        scale_tril: Numbers = None,
+    ) -> None:
+        given = {"covariance": covariance, "precision": precision, "scale_tril": scale_tril}
+        self._store_factored(given, loc=loc)
+
+    @property
+    def mean(self) -> Array:
+        return self.mode
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return matrices.square_norm(self._factor)
+
+    @property
+    @guarded
+    def covariance(self) -> Array:
+        return matrices.gram(self.scale_tril)
+
+    @guarded
+    def entropy(self) -> Array:
+        return self._half_log_det() + self._dim * (LOG_2PI + 1) / 2
+
+    def _standard_log_prob(self, z: Array) -> Array:
+        return -(matrices.square_norm(z) + z.shape[-1] * LOG_2PI) / 2
+
+    def _kl(self, other: Self) -> Array:
+        shift = matrices.square_norm(matrices.solve(other.scale_tril, self.loc - other.loc))
+        return spread_divergence(matrices.solve_matrix(other.scale_tril, self._factor)) + shift / 2
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self._gaussian(key, shape)
+
+    def _natural(self) -> Arrays:
+        return matrices.solve_gram(self.scale_tril, self.loc), -self.precision / 2
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        factor = matrices.cholesky_of_inverse(-2 * second)
+        loc = matrices.matvec(factor, matrices.matvec(factor.mT, first))
+        return self._unchecked(loc=loc, scale_tril=factor)
+
+    def _expected_stats(self) -> Arrays:
+        return self.loc, self.covariance + matrices.outer(self.loc)
+
+    def _from_mean(self, mean: Array, square: Array) -> Self:
+        return self._unchecked(
+            loc=mean, scale_tril=matrices.cholesky(square - matrices.outer(mean))
+        )
+
+    def _stats(self, x: Array) -> Arrays:
+        return x, matrices.outer(x)
+
+    def _log_base(self, x: Array) -> Array:
+        return jnp.full(x.shape[:-1], -self._dim * LOG_2PI / 2, x.dtype)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        factor = matrices.cholesky(-2 * second)
+        return matrices.square_norm(matrices.solve(factor, first)) / 2 - matrices.half_log_det(
+            factor
+        )
+
+    def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
+        scatter = trailing(nu, 2) * (square - matrices.outer(mean))
+        return gaussian_conjugate_log_normalizer(nu, scatter)

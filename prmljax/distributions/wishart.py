@@ -1,0 +1,217 @@
+"""The Wishart distribution and its inverse."""
+
+import abc
+from typing import ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import guarded, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import positive, positive_definite
+from prmljax.core.exponential_family import Arrays
+from prmljax.core.inputs import Numbers, Shape, as_array, is_traced, require
+from prmljax.distributions.factored import Factored
+from prmljax.numerics import matrices, wishart
+from prmljax.numerics.elementary import divide, nan_unless, over_positive, trailing
+from prmljax.numerics.shapes import shape_from_gap
+
+
+class WishartParameters(Factored, ClosedFormFamily):
+    """Degrees of freedom above D − 1, and a scale matrix."""
+
+    df: Array = parameter(positive)
+
+    def _store_wishart(self, df: Numbers, scale: Numbers, factor: Numbers, **more: Numbers) -> None:
+        self._store_factored({"scale": scale, "scale_tril": factor}, **more, df=df)
+        given = as_array("df", df)
+        if not is_traced(given):
+            least = self._dim - 1
+            require("df", f"more than D − 1 = {least}", np.asarray(given) > least, given)
+
+    def _valid(self) -> Array:
+        return super()._valid() & (self.df > self._dim - 1)
+
+    @property
+    @guarded
+    def scale(self) -> Array:
+        """The scale matrix, `scale_tril @ scale_tril.mT`."""
+        return matrices.gram(self.scale_tril)
+
+
+class MatrixFamily(WishartParameters):
+    """X, or its inverse, is a Wishart."""
+
+    support = positive_definite
+    _power: ClassVar[int]
+    """1 if it is X, and −1 if it is X⁻¹."""
+
+    def __init__(self, df: Numbers, scale: Numbers = None, *, scale_tril: Numbers = None) -> None:
+        self._store_wishart(df, scale, scale_tril)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self._dim, self._dim
+
+    @abc.abstractmethod
+    def _rate(self) -> Array:
+        """The inverse of the scale of X^power, halved."""
+
+    @abc.abstractmethod
+    def _with_rate(self, df: Array, rate: Array) -> Self: ...
+
+    @abc.abstractmethod
+    def _mean_power(self) -> Array:
+        """E[X^power]."""
+
+    def _relative(self, factor: Array, base: Array) -> Array:
+        """The triangular matrix that compares `factor` with `base`, in the sense of X^power."""
+        return matrices.solve_matrix(*(base, factor)[:: self._power])
+
+    def _mean_log_det(self) -> Array:
+        return self._power * wishart.mean_log_det(self.df, self._dim) + 2 * self._half_log_det()
+
+    @guarded
+    def entropy(self) -> Array:
+        volume = (self._dim + 1) / 2 * self._mean_log_det()
+        return wishart.kernel_entropy(self.df, self._dim) + volume
+
+    def _log_prob(self, x: Array) -> Array:
+        relative = self._relative(matrices.cholesky(x), self._factor)
+        return wishart.log_kernel(self.df, relative) + self._log_base(x)
+
+    def _kl(self, other: Self) -> Array:
+        return wishart.divergence(self.df, other.df, self._relative(self._factor, other._factor))
+
+    def _natural(self) -> Arrays:
+        return self._power * self.df / 2, -self._rate()
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return self._with_rate(2 * self._power * first, -second)
+
+    def _expected_stats(self) -> Arrays:
+        return self._mean_log_det(), self._mean_power()
+
+    def _from_mean(self, mean_log_det: Array, mean: Array) -> Self:
+        factor = matrices.cholesky(mean)
+        gap = 2 * matrices.half_log_det(factor) - self._power * mean_log_det
+        df = 2 * shape_from_gap(gap, self._dim) + (self._dim - 1)
+        return self._with_mean_power(df, mean)
+
+    @abc.abstractmethod
+    def _with_mean_power(self, df: Array, mean: Array) -> Self: ...
+
+    def _stats(self, x: Array) -> Arrays:
+        factor = matrices.cholesky(x)
+        power = x if self._power == 1 else matrices.inverse_gram(factor)
+        return 2 * matrices.half_log_det(factor), power
+
+    def _log_base(self, x: Array) -> Array:
+        return -(self._dim + 1) * matrices.half_log_det(matrices.cholesky(x))
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return wishart.log_normalizer(self._power * first, -second)
+
+
+@final
+class Wishart(MatrixFamily):
+    """W(Λ | W, ν) (PRML 2.155): `df` is any real ν > D − 1, and `scale` is W.
+
+    η = (ν / 2, −W⁻¹ / 2) and u(Λ) = (ln det Λ, Λ).
+
+    >>> pj.Wishart(3.0, jnp.eye(2)).mean
+    Array([[3., 0.],
+           [0., 3.]], dtype=float32)
+    """
+
+    _power: ClassVar = 1
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        return trailing(self.df, 2) * self.scale
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        return trailing(self.df, 2) * (
+            self.scale**2 + matrices.outer(matrices.diagonal(self.scale))
+        )
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        """NaN unless df > D + 1."""
+        excess = trailing(self.df - self._dim - 1, 2)
+        return nan_unless(excess > 0, excess * self.scale)
+
+    def _sample(self, key: Array) -> Array:
+        bartlett = wishart.bartlett_draw(key, self.df, self._dim)
+        return wishart.keep_definite(matrices.matmul(self._factor, bartlett))
+
+    def _rate(self) -> Array:
+        return matrices.inverse_gram(self.scale_tril) / 2
+
+    def _with_rate(self, df: Array, rate: Array) -> Self:
+        return self._unchecked(df=df, scale_tril=matrices.cholesky_of_inverse(2 * rate))
+
+    def _mean_power(self) -> Array:
+        return self.mean
+
+    def _with_mean_power(self, df: Array, mean: Array) -> Self:
+        return self._unchecked(df=df, scale_tril=matrices.cholesky(divide(mean, trailing(df, 2))))
+
+
+@final
+class InverseWishart(MatrixFamily):
+    """The law of Σ when Σ⁻¹ is a W(Ψ⁻¹, ν) (PRML 2.3.6): `df` is ν > D − 1, and `scale` is Ψ.
+
+    η = (−ν / 2, −Ψ / 2) and u(Σ) = (ln det Σ, Σ⁻¹).
+
+    >>> pj.InverseWishart(5.0, jnp.eye(2)).mean
+    Array([[0.5, 0. ],
+           [0. , 0.5]], dtype=float32)
+    """
+
+    _power: ClassVar = -1
+
+    def _diverging(self, finite: Array, values: Array) -> Array:
+        """A moment is inf on the diagonal where it is not finite, and has no sign off it."""
+        lost = jnp.where(matrices.identity_like(values) == 1, jnp.inf, jnp.nan)
+        return jnp.where(finite, values, lost)
+
+    @property
+    @guarded
+    def mean(self) -> Array:
+        excess = trailing(self.df - self._dim - 1, 2)
+        return self._diverging(excess > 0, over_positive(self.scale, excess))
+
+    @property
+    @guarded
+    def variance(self) -> Array:
+        k = trailing(self.df - self._dim, 2)
+        spread = (k + 1) * self.mean**2 + (k - 1) * matrices.outer(matrices.diagonal(self.mean))
+        return nan_unless(k > 1, over_positive(divide(spread, k), k - 3))
+
+    @property
+    @guarded
+    def mode(self) -> Array:
+        return divide(self.scale, trailing(self.df + self._dim + 1, 2))
+
+    def _sample(self, key: Array) -> Array:
+        bartlett = wishart.bartlett_draw(key, self.df, self._dim)
+        return wishart.keep_definite(matrices.solve_matrix(bartlett, self._factor.mT).mT)
+
+    def _rate(self) -> Array:
+        return self.scale / 2
+
+    def _with_rate(self, df: Array, rate: Array) -> Self:
+        return self._unchecked(df=df, scale_tril=matrices.cholesky(2 * rate))
+
+    def _mean_power(self) -> Array:
+        return trailing(self.df, 2) * matrices.inverse_gram(self.scale_tril)
+
+    def _with_mean_power(self, df: Array, mean: Array) -> Self:
+        factor = matrices.cholesky_of_inverse(divide(mean, trailing(df, 2)))
+        return self._unchecked(df=df, scale_tril=factor)

@@ -1,0 +1,177 @@
+"""Cholesky factors and triangular solves for batches of matrices.
+
+Up to `_UNROLLED` rows, each entry is its own array over the batch, so the work is a few fused
+elementwise kernels instead of one LAPACK call for each matrix. Larger ones go to the library.
+A factor is lower triangular, and what lies above its diagonal is never read.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.numerics.elementary import divide, nan_unless, trailing
+
+_UNROLLED = 5
+_GRAM_SCHMIDT = 32
+
+
+def matmul(a: Array, b: Array) -> Array:
+    if a.shape[-1] > _UNROLLED or a.shape[-1] == 0:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    products = [a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1])]
+    return sum(products[1:], products[0])
+
+
+def matvec(a: Array, x: Array) -> Array:
+    if a.shape[-1] > _UNROLLED:
+        return jnp.einsum("...ij,...j->...i", a, x, precision=lax.Precision.HIGHEST)
+    return matmul(a, x[..., None])[..., 0]
+
+
+def outer(x: Array, y: Array | None = None) -> Array:
+    return x[..., :, None] * (x if y is None else y)[..., None, :]
+
+
+def symmetric(a: Array) -> Array:
+    return (a + a.mT) / 2
+
+
+def gram(factor: Array) -> Array:
+    """L Lᵀ, exactly symmetric."""
+    return symmetric(matmul(jnp.tril(factor), jnp.tril(factor).mT))
+
+
+def diagonal(a: Array) -> Array:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def square_norm(x: Array) -> Array:
+    if not 0 < x.shape[-1] <= _UNROLLED:
+        return (x * x).sum(-1)
+    first, *rest = jnp.unstack(x * x, axis=-1)
+    return sum(rest, first)
+
+
+def below_diagonal_norm(a: Array) -> Array:
+    """The sum of squares of the entries under the diagonal."""
+    return (jnp.tril(a, -1) ** 2).sum((-2, -1))
+
+
+def half_log_det(factor: Array) -> Array:
+    """ln det L, which is ½ ln det L Lᵀ."""
+    if factor.shape[-1] > _UNROLLED:
+        return jnp.log(diagonal(factor)).sum(-1)
+    first, *rest = (jnp.log(factor[..., i, i]) for i in range(factor.shape[-1]))
+    return sum(rest, first)
+
+
+def identity_like(a: Array) -> Array:
+    return jnp.eye(a.shape[-1], dtype=a.dtype)
+
+
+@jax.jit
+def cholesky(a: Array) -> Array:
+    """The factor of the symmetric part of `a`. It holds NaN unless that is positive definite."""
+    size = a.shape[-1]
+    if size > _UNROLLED:
+        return jnp.linalg.cholesky(a)
+    rows: list[list[Array]] = []
+    for i in range(size):
+        row: list[Array] = []
+        rows.append(row)
+        for j in range(i + 1):
+            rest = (a[..., i, j] + a[..., j, i]) / 2 - sum(row[k] * rows[j][k] for k in range(j))
+            row.append(divide(rest, rows[j][j]) if j < i else jnp.sqrt(nan_unless(rest > 0, rest)))
+    zero = jnp.zeros_like(a[..., 0, 0])
+    entries = [entry for row in rows for entry in row + [zero] * (size - len(row))]
+    return jnp.stack(entries, -1).reshape(a.shape)
+
+
+def _solve_large(factor: Array, x: Array, transpose: bool) -> Array:
+    """Vectors that share a factor become the rows of one right-hand side."""
+    size, batch = x.shape[-1], np.broadcast_shapes(factor.shape[:-2], x.shape[:-1])
+    own = (1,) * (len(batch) - factor.ndim + 2) + factor.shape[:-2]
+    shared = [axis for axis, length in enumerate(own) if length == 1]
+    last = range(len(batch) - len(shared), len(batch))
+    x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, size)), shared, last)
+    count = math.prod(own)
+    solved = lax.linalg.triangular_solve(
+        factor.reshape(count, size, size),
+        x.reshape(count, math.prod(batch[axis] for axis in shared), size).mT,
+        left_side=True,
+        lower=True,
+        transpose_a=transpose,
+    )
+    return jnp.moveaxis(solved.mT.reshape(x.shape), last, shared)
+
+
+@jax.jit(static_argnames="transpose")
+def solve(factor: Array, x: Array, transpose: bool = False) -> Array:
+    """L⁻¹x, or L⁻ᵀx, for vectors x."""
+    size = x.shape[-1]
+    if size > _UNROLLED:
+        return _solve_large(factor, x, transpose)
+    matrix, found = factor.mT if transpose else factor, dict[int, Array]()
+    for i in reversed(range(size)) if transpose else range(size):
+        rest = x[..., i] - sum(matrix[..., i, j] * value for j, value in found.items())
+        found[i] = divide(rest, matrix[..., i, i])
+    return jnp.stack([found[i] for i in range(size)], -1)
+
+
+def solve_matrix(factor: Array, b: Array, transpose: bool = False) -> Array:
+    """L⁻¹B, or L⁻ᵀB."""
+    return solve(factor[..., None, :, :], b.mT, transpose).mT
+
+
+def solve_gram(factor: Array, x: Array) -> Array:
+    """(L Lᵀ)⁻¹x."""
+    return solve(factor, solve(factor, x), transpose=True)
+
+
+def invert(factor: Array) -> Array:
+    return solve_matrix(factor, identity_like(factor))
+
+
+def inverse_gram(factor: Array) -> Array:
+    """(L Lᵀ)⁻¹, exactly symmetric."""
+    inverse = invert(factor)
+    return symmetric(matmul(inverse.mT, inverse))
+
+
+def cholesky_of_inverse(a: Array) -> Array:
+    """The factor of a⁻¹. Factoring `a` from its last row up gives it without forming a⁻¹."""
+    return jnp.flip(invert(cholesky(jnp.flip(a, (-2, -1)))).mT, (-2, -1))
+
+
+@jax.jit
+def triangularize(a: Array) -> Array:
+    """The factor of A Aᵀ, for a wide or square A, without forming that product.
+
+    Gram-Schmidt on the rows, done twice, leaves an error of ε² times a large column. So a small
+    variance survives beside one that is 1e20 times larger, as under a vague prior.
+    """
+    size = a.shape[-2]
+    if size > _GRAM_SCHMIDT:
+        factor = jnp.linalg.qr(a.mT)[1].mT
+        return factor * jnp.sign(diagonal(factor))[..., None, :]
+
+    def step(basis: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, slot = at
+        along = matvec(basis, row)
+        row -= matvec(basis.mT, along)
+        again = matvec(basis, row)
+        row -= matvec(basis.mT, again)
+        unit = lax.stop_gradient(abs(row).max(-1, keepdims=True))  # the squares may overflow
+        length = unit * trailing(jnp.sqrt(square_norm(row / unit)), 1)
+        return basis + outer(slot, divide(row, length)), along + again + slot * length
+
+    rows = jnp.moveaxis(a, -2, 0), jnp.eye(size, dtype=a.dtype)
+    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(a), rows)[1], 0, -2)
+
+
+def inverse_factor(factor: Array) -> Array:
+    """The factor of (L Lᵀ)⁻¹."""
+    return triangularize(invert(factor).mT)
