@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
 
@@ -54,6 +55,12 @@ def largest_error(reference, floor=1.0):
         )
 
     return error
+
+
+def compiled(f, *arrays):
+    """A JAX side: one jitted function of arrays that are on the device already."""
+    f, arrays = jax.jit(f), [jnp.asarray(x) for x in arrays]
+    return lambda: f(*arrays)
 
 
 def log_uniform(rng, low, high, size):

@@ -7,7 +7,7 @@ import polars as pl
 from scipy import special
 
 import prmljax as pj
-from benchmarks.contest import OURS, Contest, contest, largest_error
+from benchmarks.contest import OURS, Contest, contest, largest_error, log_uniform
 
 GROUPS = 100_000
 
@@ -80,3 +80,75 @@ def normal_model_skewed():
 @contest
 def normal_model_tenfold():
     return normal_model_contest("The same, 1e8 rows", None, 10**8, peers=False)
+
+
+@contest
+def multivariate_model():
+    rng, rows, groups, dim = np.random.default_rng(0), 2_000_000, 20_000, 4
+    ids = rng.integers(groups, size=rows, dtype=np.int32)
+    centres = rng.normal(0, 3, (groups, dim)).astype(np.float32)
+    x = (centres[ids] + rng.normal(size=(rows, dim)) @ rng.normal(size=(dim, dim))).astype("f4")
+    count, df = 0.1, 6.0  # the prior, with mean 0 and W = I
+    model = pj.MultivariateNormalModel(pj.NormalWishart(np.zeros(dim), count, df, np.eye(dim)))
+    our_x, our_ids, our_centres = map(jnp.asarray, (x, ids, centres))
+    columns, wide_ids = np.ascontiguousarray(x.T, float), ids.astype(np.intp)
+
+    def ours():
+        updated = model.update(our_x, groups=our_ids, num_groups=groups)
+        return updated.log_evidence(), updated.predictive().log_prob(our_centres)
+
+    def with_numpy():
+        n = np.bincount(wide_ids, minlength=groups)
+        sums = np.stack([np.bincount(wide_ids, column, groups) for column in columns], 1)
+        scatter = np.empty((groups, dim, dim))
+        for i, j in zip(*np.tril_indices(dim), strict=True):
+            scatter[:, i, j] = scatter[:, j, i] = np.bincount(
+                wide_ids, columns[i] * columns[j], groups
+            )
+        counts, dfs = count + n, df + n
+        loc = sums / counts[:, None]
+        scatter += np.eye(dim) - sums[:, :, None] * loc[:, None, :]
+        log_det = np.linalg.slogdet(scatter)[1]
+        evidence = special.multigammaln(dfs / 2, dim) - special.multigammaln(df / 2, dim)
+        evidence += (dim * (np.log(count / counts) - n * np.log(np.pi)) - dfs * log_det) / 2
+        gap, inflation = centres - loc, 1 + 1 / counts
+        square = (gap * np.linalg.solve(scatter, gap[..., None])[..., 0]).sum(1) / inflation
+        density = special.gammaln((dfs + 1) / 2) - special.gammaln((dfs + 1 - dim) / 2)
+        density -= (dim * np.log(np.pi * inflation) + log_det + (dfs + 1) * np.log1p(square)) / 2
+        return evidence, density
+
+    work = "`MultivariateNormalModel`, 2e6 rows, 2e4 groups, D = 4, to evidence and predictive"
+    return Contest(work, 3, {OURS: ours, "NumPy": with_numpy}, largest_error(with_numpy()), 1e-4)
+
+
+@contest
+def prob_greater():
+    rng, pairs, checked, draws = np.random.default_rng(0), 100_000, 40, 250_000
+    trials = log_uniform(rng, 2, 8000, (2, pairs)).astype(int)
+    wins = rng.binomial(trials, rng.uniform(0.05, 0.95, pairs))
+    a, b = 1.0 + wins, 1.0 + trials - wins
+    p, q = pj.Beta(a[0], b[0]), pj.Beta(a[1], b[1])
+
+    def by_sampling():
+        """250,000 draws give a standard error of at most 1e-3."""
+        members = zip(a.T[:checked], b.T[:checked], strict=True)
+        return np.array(
+            [np.mean(rng.beta(a[0], b[0], draws) > rng.beta(a[1], b[1], draws)) for a, b in members]
+        )
+
+    def exact(a, b, c, d):
+        """With a whole a, the chance is a finite sum."""
+        i = np.arange(a)
+        terms = special.betaln(c + i, b + d) - special.betaln(1 + i, b) - special.betaln(c, d)
+        return (np.exp(terms) / (b + i)).sum()
+
+    reference = np.vectorize(exact)(a[0, :2000], b[0, :2000], a[1, :2000], b[1, :2000])
+    return Contest(
+        "`prob_greater`, 1e5 pairs of Betas",
+        20,
+        {OURS: lambda: pj.prob_greater(p, q), "NumPy sampling": by_sampling},
+        lambda result: abs(np.asarray(result)[:2000] - reference[: len(result)]).max(),
+        1e-4,
+        scale={"NumPy sampling": pairs / checked},
+        peer_tolerance=4e-3,
+    )

@@ -1,7 +1,6 @@
 """Densities, quantiles and draws of scalar distributions."""
 
 import jax
-import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import numpyro.distributions as npd
@@ -9,13 +8,7 @@ from scipy import special, stats
 from tensorflow_probability.substrates.jax import distributions as tfd
 
 import prmljax as pj
-from benchmarks.contest import OURS, Contest, contest, largest_error, log_uniform
-
-
-def compiled(f, *arrays):
-    """A JAX side: one jitted function of arrays that are on the device already."""
-    f, arrays = jax.jit(f), [jnp.asarray(x) for x in arrays]
-    return lambda: f(*arrays)
+from benchmarks.contest import OURS, Contest, compiled, contest, largest_error, log_uniform
 
 
 @contest

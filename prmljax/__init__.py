@@ -1,10 +1,21 @@
 """Differentiable probability on JAX that is right in float32."""
 
 from prmljax import constraints
+from prmljax.analysis.comparison import prob_best, prob_greater
 from prmljax.analysis.identity import IdentityReport, check_gradient_identity
+from prmljax.analysis.moments import TotalVariance, total_variance
+from prmljax.analysis.priors import FlatPrior, ScalePrior, jeffreys_log_prior
 from prmljax.conjugate.bernoulli import BernoulliModel, BinomialModel
+from prmljax.conjugate.categorical import CategoricalModel, MultinomialModel
+from prmljax.conjugate.exponential import ExponentialModel
 from prmljax.conjugate.general import ConjugatePrior
 from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.multivariate_normal import (
+    MultivariateNormalCovarianceModel,
+    MultivariateNormalMeanModel,
+    MultivariateNormalModel,
+    MultivariateNormalPrecisionModel,
+)
 from prmljax.conjugate.normal import (
     NormalMeanModel,
     NormalModel,
@@ -25,6 +36,7 @@ from prmljax.distributions.exponential import Exponential
 from prmljax.distributions.gamma import Gamma
 from prmljax.distributions.independent import Independent
 from prmljax.distributions.inverse_gamma import InverseGamma
+from prmljax.distributions.linear_gaussian import LinearGaussian
 from prmljax.distributions.lomax import Lomax
 from prmljax.distributions.multinomial import Multinomial
 from prmljax.distributions.multivariate_normal import MultivariateNormal
@@ -46,6 +58,7 @@ __all__ = [
     "Binomial",
     "BinomialModel",
     "Categorical",
+    "CategoricalModel",
     "ConjugateModel",
     "ConjugatePrior",
     "Dirichlet",
@@ -53,14 +66,22 @@ __all__ = [
     "Distribution",
     "Exponential",
     "ExponentialFamily",
+    "ExponentialModel",
+    "FlatPrior",
     "Gamma",
     "IdentityReport",
     "Independent",
     "InverseGamma",
     "InverseWishart",
+    "LinearGaussian",
     "Lomax",
     "Multinomial",
+    "MultinomialModel",
     "MultivariateNormal",
+    "MultivariateNormalCovarianceModel",
+    "MultivariateNormalMeanModel",
+    "MultivariateNormalModel",
+    "MultivariateNormalPrecisionModel",
     "MultivariateStudentT",
     "NegativeBinomial",
     "Normal",
@@ -73,10 +94,16 @@ __all__ = [
     "NormalWishart",
     "Poisson",
     "PoissonModel",
+    "ScalePrior",
     "StudentT",
+    "TotalVariance",
     "VonMises",
     "Wishart",
     "check_gradient_identity",
     "constraints",
+    "jeffreys_log_prior",
     "kl_divergence",
+    "prob_best",
+    "prob_greater",
+    "total_variance",
 ]

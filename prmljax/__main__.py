@@ -41,7 +41,7 @@ def _main(argv: list[str] | None = None) -> int:
 
     def check(d: pj.ExponentialFamily) -> pj.IdentityReport:
         with jax.enable_x64(x64):
-            return pj.check_gradient_identity(d, jax.random.key(0))
+            return jax.device_get(pj.check_gradient_identity(d, jax.random.key(0)))
 
     device, dtype = jax.devices()[0], "float64" if x64 else "float32"
     print(f"{device.device_kind} ({device.platform}), jax {jax.__version__}, {dtype}")

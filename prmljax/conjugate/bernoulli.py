@@ -5,7 +5,7 @@ from typing import ClassVar, Self, TypeVar, final
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.model import OneParameterModel
 from prmljax.core.batched import guarded
 from prmljax.core.constraints import binary, count
 from prmljax.core.inputs import Numbers, parameters
@@ -22,7 +22,7 @@ from prmljax.numerics.saddle import mixing_entropy
 S = TypeVar("S", Outcomes, BinomialCounts)
 
 
-class ChanceModel(ConjugateModel[Beta, S]):
+class ChanceModel(OneParameterModel[Beta, S]):
     _prior_types: ClassVar = (Beta,)
 
     def __init__(self, prior: Beta) -> None:
@@ -39,6 +39,9 @@ class ChanceModel(ConjugateModel[Beta, S]):
     def _posterior(self) -> Beta:
         successes, failures = self._counts()
         return Beta._of(alpha=self._prior.alpha + successes, beta=self._prior.beta + failures)
+
+    def _halving_count(self, posterior: Beta) -> Array:
+        return posterior.alpha + posterior.beta
 
     def _penalty(self) -> Array:
         return beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())

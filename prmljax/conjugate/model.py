@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, guarded, spoil
-from prmljax.core.constraints import unit_interval
+from prmljax.core.constraints import nonnegative, unit_interval
 from prmljax.core.distribution import Distribution
 from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, parameters
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.statistics import Statistics
 from prmljax.core.table import Table
+from prmljax.numerics.elementary import divide, nan_unless, trailing
 
 P = TypeVar("P", bound=Distribution)
 S = TypeVar("S", bound=Statistics)
@@ -51,8 +52,20 @@ class ConjugateModel(Batched, Generic[P, S]):
         """The shape of one observation."""
         return ()
 
-    def _empty_stats(self, batch: Shape, dtype: np.dtype) -> Any:
-        return self._stats_type.empty(batch, dtype)
+    @property
+    def _dim(self) -> int:
+        """The length of the vectors in the statistics."""
+        return 1
+
+    def _or_prior(self, posterior: P) -> P:
+        """The posterior, but exactly the prior for a member with no data."""
+        if self._improper:
+            return posterior
+
+        def choose(old: Array, new: Array) -> Array:
+            return jnp.where(trailing(self.count == 0, new.ndim - self.count.ndim), old, new)
+
+        return jax.tree.map(choose, self._prior, posterior)
 
     def _check_prior(self, prior: Any) -> None:
         if not isinstance(prior, self._prior_types):
@@ -73,7 +86,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         for name, x in values.items():
             setattr(self, name, jnp.broadcast_to(x, batch + x.shape[len(own[name]) :]))
         self._prior, self._improper = prior._astype(dtype).broadcast_to(batch), False
-        self._stats = self._empty_stats(batch, dtype)
+        self._stats = self._stats_type.empty(batch, self._dim, dtype)  # type: ignore[assignment]
 
     def _with_improper(self, **limit: float) -> Self:
         """Replace some of the prior's parameters by the limit that makes it improper."""
@@ -89,7 +102,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         return ok if self._improper else ok & self._prior._valid()
 
     def _shown(self) -> dict[str, Any]:
-        known = {name: getattr(self, name) for name in self._constraints()}
+        known = {name.lstrip("_"): getattr(self, name) for name in self._constraints()}
         return {
             "prior": "improper" if self._improper else self._prior,
             **known,
@@ -222,6 +235,25 @@ class ConjugateModel(Batched, Generic[P, S]):
         return self._log_evidence()
 
 
+class OneParameterModel(ConjugateModel[P, S]):
+    """A model whose unknown is one number."""
+
+    @abc.abstractmethod
+    def _halving_count(self, posterior: P) -> Array:
+        """The number of further observations that halve the variance, on average."""
+
+    def expected_posterior_variance(self, n: Numbers) -> Array:
+        """The parameter's variance after `n` more observations, averaged over them (PRML 2.24).
+
+        For `BinomialModel`, `n` counts trials, and for `PoissonModel` it is an exposure.
+        """
+        (more,) = parameters(self._dtype, n=(n, nonnegative))
+        common_shape(model=self.batch_shape, n=more.shape)
+        posterior = self._astype(more.dtype).posterior()
+        half = self._astype(more.dtype)._halving_count(posterior)
+        return nan_unless(more >= 0, posterior.variance * divide(half, half + more))
+
+
 @jax.jit
 def _merge(model: ConjugateModel, stats: Statistics) -> Any:
     own = stats.count.value.shape
@@ -235,8 +267,8 @@ def _merge(model: ConjugateModel, stats: Statistics) -> Any:
 def _absorb(model: ConjugateModel, rows: Rows) -> tuple[Any, Array, Array | None]:
     if len(rows.columns[0]) == 0 or 0 in rows.batch_shape:
         stats, ok = (
-            model._empty_stats(rows.batch_shape, model._dtype),
-            rows.indexed().ids_in_range(),
+            model._stats_type.empty(rows.batch_shape, model._dim, model._dtype),
+            rows.ids_in_range(),
         )
     else:
         stats, ok = model._stats_type.of(rows), jnp.array(True)

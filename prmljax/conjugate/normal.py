@@ -6,7 +6,7 @@ from typing import ClassVar, Self, final
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel, P
+from prmljax.conjugate.model import ConjugateModel, OneParameterModel, P
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.constraints import positive, real
 from prmljax.core.inputs import Numbers, as_floats
@@ -48,7 +48,7 @@ def _unit(known: Numbers, name: str) -> Array:
 
 
 @final
-class NormalMeanModel(GaussianModel[Normal]):
+class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments]):
     """Gaussian data of known standard deviation `scale`, with a Normal prior on their mean.
 
     >>> pj.NormalMeanModel(pj.Normal(0.0, 1.0), scale=1.0).update([1.0, 2.0, 5.0]).posterior()
@@ -74,10 +74,11 @@ class NormalMeanModel(GaussianModel[Normal]):
 
     def _posterior(self) -> Normal:
         count = self._prior_count()
-        keep = (self.count == 0) & (not self._improper)
-        scale = divide(self.scale, jnp.sqrt(jnp.where(keep, 1, count + self.count)))
-        loc = self._pool(self._prior.loc, count)[0]
-        return Normal._of(loc=loc, scale=jnp.where(keep, self._prior.scale, scale))
+        scale = divide(self.scale, sqrt(count + self.count))
+        return self._or_prior(Normal._of(loc=self._pool(self._prior.loc, count)[0], scale=scale))
+
+    def _halving_count(self, posterior: Normal) -> Array:
+        return self._prior_count() + self.count
 
     @guarded
     def predictive(self) -> Normal:
@@ -95,7 +96,7 @@ class NormalMeanModel(GaussianModel[Normal]):
         return -(misfit + log_growth(count, n) + n * (2 * jnp.log(self.scale) + LOG_2PI)) / 2
 
 
-class SpreadModel(GaussianModel[P]):
+class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
     """Gaussian data of known mean `loc`."""
 
     loc: Array = parameter(real)
@@ -154,6 +155,9 @@ class NormalPrecisionModel(SpreadModel[Gamma]):
     def _posterior(self) -> Gamma:
         return self._updated()
 
+    def _halving_count(self, posterior: Gamma) -> Array:
+        return 2 * (posterior.concentration + 1)
+
 
 @final
 class NormalVarianceModel(SpreadModel[InverseGamma]):
@@ -176,6 +180,9 @@ class NormalVarianceModel(SpreadModel[InverseGamma]):
     def _posterior(self) -> InverseGamma:
         gamma = self._updated()
         return InverseGamma._of(concentration=gamma.concentration, scale=gamma.rate)
+
+    def _halving_count(self, posterior: InverseGamma) -> Array:
+        return 2 * (posterior.concentration - 1)
 
 
 @final

@@ -4,7 +4,7 @@ from typing import ClassVar, Self, final
 
 from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.model import OneParameterModel
 from prmljax.core.batched import guarded
 from prmljax.core.constraints import count, nonnegative, positive
 from prmljax.core.inputs import Numbers, parameters
@@ -18,7 +18,7 @@ from prmljax.numerics.evidence import gamma_penalty
 
 
 @final
-class PoissonModel(ConjugateModel[Gamma, PoissonCounts]):
+class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
     """Counts with mean rate × `exposure`, and a Gamma prior on the rate.
 
     >>> pj.PoissonModel(pj.Gamma(1.0, 1.0)).update([3, 5], exposure=[2.0, 0.5]).posterior()
@@ -76,6 +76,9 @@ class PoissonModel(ConjugateModel[Gamma, PoissonCounts]):
     def _posterior(self) -> Gamma:
         (events, exposure), prior = self._counts(), self._prior
         return Gamma._of(concentration=prior.concentration + events, rate=prior.rate + exposure)
+
+    def _halving_count(self, posterior: Gamma) -> Array:
+        return posterior.rate
 
     def _log_evidence(self) -> Array:
         penalty = gamma_penalty(self._prior.concentration, self._prior.rate, *self._counts())

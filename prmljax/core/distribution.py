@@ -43,6 +43,10 @@ class Distribution(Batched):
         """The shape of one value."""
         return ()
 
+    @property
+    def _value_dtype(self) -> np.dtype:
+        return self._dtype
+
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no closed form for {what}")
 
@@ -96,7 +100,11 @@ class Distribution(Batched):
         if not is_traced(ours, theirs):
             rule = "the same in both distributions"
             require(
-                name, rule, np.isclose(ours, theirs, 0, 0, equal_nan=True), theirs, " in the second"
+                name,
+                rule,
+                np.isclose(np.asarray(ours), np.asarray(theirs), 0, 0, equal_nan=True),
+                theirs,
+                " in the second",
             )
 
     def _parts(self, x: Any) -> tuple:
@@ -140,8 +148,7 @@ class Distribution(Batched):
         return _sample(self, key, as_shape(shape))
 
 
-@jax.jit(static_argnums=0)
-def on_support(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any) -> Array:
+def restricted(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any) -> Array:
     """`log_density(d, x)`, but −inf off the support, and NaN at NaN or with bad parameters."""
     ok = d._valid()
     d = d._spoiled(ok)
@@ -156,6 +163,9 @@ def on_support(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any
     first = d._parts(x)[0].sum(tuple(range(-d._parts(d.support)[0].ndim, 0)))
     value = jnp.where(inside, log_density(d, d._whole(parts)), -jnp.inf)
     return nan_unless(ok, jnp.where(ok, value, first + value))
+
+
+on_support = jax.jit(restricted, static_argnums=0)
 
 
 @jax.jit(static_argnames="shape")

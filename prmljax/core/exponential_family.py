@@ -143,8 +143,8 @@ class ExponentialFamily(Distribution):
         """`make(self, *values)`, after checks that name the first member that cannot be."""
         d, arrays, shape = self._with_tuple(name, values)
         new, ok = evaluate(lambda *args: _rebuild(make, *args, shape), d, arrays)
-        if not is_traced(ok) and not np.all(ok):
-            index = tuple(map(int, np.unravel_index(np.argmin(ok), ok.shape)))
+        if not is_traced(ok) and not np.asarray(ok).all():
+            index = tuple(map(int, np.unravel_index(np.asarray(ok).argmin(), ok.shape)))
             parts = zip(arrays, self._layout().events, strict=True)
             shown = tuple(np.broadcast_to(x, ok.shape + e)[index].tolist() for x, e in parts)
             raise ValueError(

@@ -93,9 +93,9 @@ def as_floats(values: dict[str, Numbers], *dtypes: np.dtype) -> list[Any]:
 
 def require(name: str, rule: object, ok: Any, values: Any, hint: str = "") -> None:
     """Raise for the first element of `values` where `ok` is false, unless it is traced."""
-    if is_traced(ok, values) or np.all(ok):
+    if is_traced(ok, values) or np.asarray(ok).all():
         return
-    index = np.unravel_index(np.argmin(ok), np.shape(ok))
+    index = np.unravel_index(np.asarray(ok).argmin(), np.shape(ok))
     values = np.asarray(values)
     value = np.broadcast_to(values, np.shape(ok) + values.shape[np.ndim(ok) :])[index]
     place = f"{name}[{', '.join(map(str, index))}]" if index else name

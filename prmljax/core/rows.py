@@ -72,15 +72,16 @@ class Rows(Pytree):
         return self._replace(groups=Groups.of(self.ids, self.num_groups))
 
     def ids_in_range(self) -> Array:
-        if self.groups is None:
+        if self.ids is None:
             return jnp.array(True)
-        ids, sizes, _ = self.groups
 
-        def excused() -> Array:
+        def each() -> Array:
             skip = self.schema.skipped(self.columns, self.weights, self.omit)
-            return (skip | ((ids >= -self.omit) & (ids < len(sizes)))).all()
+            return (skip | ((self.ids >= -self.omit) & (self.ids < self.num_groups))).all()
 
-        return lax.cond(sizes.sum() == len(ids), lambda: jnp.array(True), excused)
+        if self.groups is None:
+            return each()
+        return lax.cond(self.groups.sizes.sum() == len(self.ids), lambda: jnp.array(True), each)
 
     def sum(self, term: Callable[..., tuple[Array, ...]], *table: Array) -> tuple[Total, ...]:
         """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.

@@ -23,6 +23,8 @@ class Statistics(Pytree):
 
     count: Total
     """The total weight of the rows."""
+    _ranks: ClassVar[dict[str, int]] = {}
+    """The rank of the event, for fields that have one."""
     _averages: ClassVar[tuple[str, ...]] = ()
     """The fields that do not grow with the weights."""
 
@@ -37,9 +39,13 @@ class Statistics(Pytree):
         return spoil(rows.ids_in_range(), cls._of_rows(rows))
 
     @classmethod
-    def empty(cls, batch: Shape, dtype: np.dtype) -> Self:
-        zero = Total.of(jnp.zeros(batch, dtype))
-        return cls._of(**{field.name: zero for field in dataclasses.fields(cls)})
+    def empty(cls, batch: Shape, dim: int, dtype: np.dtype) -> Self:
+        shapes = {
+            f.name: batch + (dim,) * cls._ranks.get(f.name, 0) for f in dataclasses.fields(cls)
+        }
+        return cls._of(
+            **{name: Total.of(jnp.zeros(shape, dtype)) for name, shape in shapes.items()}
+        )
 
     def merged(self, other: Self) -> Self:
         """The statistics of both data sets together."""
@@ -70,6 +76,16 @@ class Outcomes(Statistics):
     def _of_rows(cls, rows: Rows) -> Self:
         successes, failures = rows.sum(lambda w, x: (w * x, w * (1 - x)))
         return cls(successes.plus(failures), successes, failures)
+
+
+class Durations(Statistics):
+    """Non-negative observations, which have nothing to cancel."""
+
+    total: Total
+
+    @classmethod
+    def _of_rows(cls, rows: Rows) -> Self:
+        return cls(*rows.count_and_sum(lambda w, x: (w * x,)))
 
 
 class BinomialCounts(Statistics):
@@ -145,8 +161,7 @@ class Moments(Statistics):
         shift = share(first.value, count.value)
         scatter = second.plus(-first.value * shift)
         constant = scatter.value <= 16 * epsilon(shift) * second.value
-        zero = Total(*(part - lax.stop_gradient(part) for part in scatter))
-        return cls(count, Total.of(pivot).plus(shift), zero.where(constant, scatter))
+        return cls(count, Total.of(pivot).plus(shift), scatter.zeroed(constant))
 
     def merged(self, other: Self) -> Self:
         n, m, gap = self.count.value, other.count.value, other.mean.minus(self.mean)

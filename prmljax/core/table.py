@@ -14,9 +14,8 @@ from jax import Array
 
 from prmljax.core.inputs import Numbers, Shape, as_array, cast, float_dtype, is_traced, require
 from prmljax.core.rows import Rows, Schema
-from prmljax.numerics.summation import MAX_ROWS
+from prmljax.numerics.summation import MAX_GROUPS, MAX_ROWS
 
-MAX_GROUPS = 2**30
 _OURS = ("prmljax.", "equinox.")
 _ENCODE = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
 
@@ -175,7 +174,7 @@ class Table:
     def warn_if_blurred(self, narrow: Array) -> None:
         """Warn if the cast lost the spread of x. `narrow` marks the members where it may have."""
         given, x = self.given[0], self.rows.columns[0]
-        if is_traced(narrow, self.rows) or given.dtype == x.dtype or not np.any(narrow):
+        if is_traced(narrow, self.rows) or given.dtype == x.dtype or not np.asarray(narrow).any():
             return
         ids = np.zeros(len(x), int) if self.rows.ids is None else np.asarray(self.rows.ids)
         marked = np.asarray(narrow).reshape(self.rows.num_groups or 1, -1)

@@ -31,6 +31,13 @@ class Univariate(Distribution):
         """The quantiles at 0 and at 1."""
         return self.support.low, self.support.high
 
+    def _stretched_cdf(self, t: Array) -> Array:
+        """The cdf of ln x or logit x, for families that can crowd an end closer than floats go."""
+        return self.cdf(t)
+
+    def _stretched_quantile(self, p: Array, q: Array) -> Array:
+        return self._quantile(p, q)
+
     def _interval(self, tail: Array) -> tuple[Array, Array]:
         levels = jnp.stack([tail, 1 - tail])
         low, high = self._quantile(levels, levels[::-1])

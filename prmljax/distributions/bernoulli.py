@@ -29,8 +29,8 @@ class Bernoulli(Trials):
     def __init__(self, probs: Numbers = None, *, logits: Numbers = None) -> None:
         self._store_chance(probs, logits)
 
-    def _trials(self) -> int:
-        return 1
+    def _trials(self) -> Array:
+        return jnp.ones((), self._dtype)
 
     @guarded
     def entropy(self) -> Array:

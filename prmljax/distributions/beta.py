@@ -11,8 +11,8 @@ from prmljax.core.constraints import positive, unit_interval
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Univariate
-from prmljax.numerics.elementary import divide, share
-from prmljax.numerics.quantiles import beta_quantile
+from prmljax.numerics.elementary import divide, log_ratio, share
+from prmljax.numerics.quantiles import beta_local, beta_offset, beta_point
 from prmljax.numerics.saddle import (
     beta_log_normalizer,
     beta_log_peak,
@@ -91,7 +91,13 @@ class Beta(Univariate, ClosedFormFamily):
         return beta_tails(self.alpha, self.beta, x, 1 - x)
 
     def _quantile(self, p: Array, q: Array) -> Array:
-        return beta_quantile(self.alpha, self.beta, p, q)
+        return beta_point(self.alpha, self.beta, beta_offset(self.alpha, self.beta, p, q))[0]
+
+    def _stretched_cdf(self, t: Array) -> Array:
+        return beta_local(self.alpha, self.beta, t - log_ratio(self.alpha, self.beta))[0].cdf()
+
+    def _stretched_quantile(self, p: Array, q: Array) -> Array:
+        return beta_offset(self.alpha, self.beta, p, q) + log_ratio(self.alpha, self.beta)
 
     def _natural(self) -> Arrays:
         return self.alpha, self.beta

@@ -3,6 +3,7 @@
 from typing import final
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.batched import guarded
@@ -31,6 +32,10 @@ class Categorical(Choices):
     @property
     def support(self) -> Interval:
         return up_to(self._classes - 1)
+
+    @property
+    def _value_dtype(self) -> np.dtype:
+        return np.dtype(np.int32)
 
     def _trials(self) -> Array:
         return jnp.ones((), self._dtype)

@@ -1,7 +1,7 @@
 """What the categorical and the multinomial share: trials that each pick one of K classes."""
 
 import abc
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -27,7 +27,7 @@ class Choices(ClosedFormFamily):
     _logits: Array | None = parameter(logit_vector)
 
     @abc.abstractmethod
-    def _trials(self) -> Any: ...
+    def _trials(self) -> Array: ...
 
     def _store_chances(self, probs: Numbers, logits: Numbers, **others: Numbers) -> None:
         name, value = exactly_one(probs=probs, logits=logits)

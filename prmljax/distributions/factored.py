@@ -1,6 +1,7 @@
 """Families whose matrix parameter is stored as its Cholesky factor."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, parameter
@@ -10,13 +11,13 @@ from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import cholesky, cholesky_of_inverse, half_log_det
 
 
-def as_factor(name: str, matrix: Numbers, **others: Numbers) -> Array:
+def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Numbers) -> Array:
     """The factor of a checked matrix, or of its inverse if it is a precision.
 
     It is computed before any broadcast, so a matrix that a batch shares is factored once.
-    `others` only have a say in the dtype.
+    `dtypes` and `others` only have a say in the dtype.
     """
-    array = as_floats({name: matrix} | others)[0]
+    array = as_floats({name: matrix} | others, *dtypes)[0]
     rule: Constraint = lower_cholesky if name == "scale_tril" else positive_definite
     check(name, array, rule, matrix)
     if name == "scale_tril":

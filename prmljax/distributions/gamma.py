@@ -12,7 +12,7 @@ from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Univariate
 from prmljax.numerics.elementary import divide, log, log_ratio, times_exp
-from prmljax.numerics.quantiles import gamma_offset
+from prmljax.numerics.quantiles import gamma_local, gamma_offset
 from prmljax.numerics.saddle import (
     deviance,
     digamma_gap,
@@ -83,6 +83,13 @@ class Gamma(Univariate, ClosedFormFamily):
 
     def _quantile(self, p: Array, q: Array) -> Array:
         return times_exp(self.mean, gamma_offset(self.concentration, p, q))
+
+    def _stretched_cdf(self, t: Array) -> Array:
+        a = self.concentration
+        return gamma_local(a, t - log_ratio(a, self.rate))[0].cdf()
+
+    def _stretched_quantile(self, p: Array, q: Array) -> Array:
+        return gamma_offset(self.concentration, p, q) + log_ratio(self.concentration, self.rate)
 
     def _natural(self) -> Arrays:
         return self.concentration, -self.rate

@@ -85,6 +85,12 @@ class InverseGamma(Univariate, ClosedFormFamily):
     def _quantile(self, p: Array, q: Array) -> Array:
         return self._at_offset(gamma_offset(self.concentration, q, p))
 
+    def _stretched_cdf(self, t: Array) -> Array:
+        return 1 - self._reciprocal()._stretched_cdf(-t)
+
+    def _stretched_quantile(self, p: Array, q: Array) -> Array:
+        return -self._reciprocal()._stretched_quantile(q, p)
+
     def _natural(self) -> Arrays:
         return -self.concentration, -self.scale
 

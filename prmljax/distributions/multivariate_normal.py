@@ -1,14 +1,18 @@
 """The multivariate Gaussian."""
 
+from collections.abc import Callable
 from typing import Self, final
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded
 from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.constraints import real_vector
 from prmljax.core.exponential_family import Arrays
-from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.flatten import jacobian
+from prmljax.core.inputs import Numbers, Shape, parameters
 from prmljax.distributions.elliptical import Elliptical
 from prmljax.numerics import matrices
 from prmljax.numerics.elementary import LOG_2PI, trailing
@@ -46,6 +50,20 @@ class MultivariateNormal(Elliptical, ClosedFormFamily):
         given = {"covariance": covariance, "precision": precision, "scale_tril": scale_tril}
         self._store_factored(given, loc=loc)
 
+    @classmethod
+    def from_quadratic(cls, log_density: Callable[[Array], Array], at: Numbers) -> Self:
+        """Complete the square (PRML 2.71): read the Gaussian off a quadratic `log_density`.
+
+        `log_density` takes one vector. `at` is any point, or a batch of them. Minus the Hessian
+        there is the precision, and must be positive definite.
+        """
+        (point,) = parameters(at=(at, real_vector))
+        slope = jnp.vectorize(jax.grad(log_density), signature="(d)->(d)")
+        with jax.default_matmul_precision("highest"):
+            precision = -matrices.symmetric(jacobian(slope, point)[1])
+            d = cls(point, precision=precision)
+            return d._replace(loc=point + matrices.matvec(d.covariance, slope(point)))
+
     @property
     def mean(self) -> Array:
         return self.mode
@@ -64,8 +82,11 @@ class MultivariateNormal(Elliptical, ClosedFormFamily):
     def entropy(self) -> Array:
         return self._half_log_det() + self._dim * (LOG_2PI + 1) / 2
 
-    def _standard_log_prob(self, z: Array) -> Array:
-        return -(matrices.square_norm(z) + z.shape[-1] * LOG_2PI) / 2
+    def _standard_log_prob(self, z: Array, dim: Array) -> Array:
+        return -(matrices.square_norm(z) + dim * LOG_2PI) / 2
+
+    def _given(self, z: Array, loc: Array, factor: Array) -> Self:
+        return self._unchecked(loc=loc, scale_tril=factor)
 
     def _kl(self, other: Self) -> Array:
         shift = matrices.square_norm(matrices.solve(other.scale_tril, self.loc - other.loc))

@@ -1,6 +1,6 @@
 """The multivariate Student t."""
 
-from typing import final
+from typing import Self, final
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from prmljax.core.constraints import extended_positive
 from prmljax.core.inputs import Numbers, Shape
 from prmljax.distributions.elliptical import Elliptical
 from prmljax.distributions.student_t import mixture_draw, standard_entropy, variance_factor
-from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.elementary import divide, nan_unless, trailing
 from prmljax.numerics.matrices import gram, square_norm
-from prmljax.numerics.tails import student_log_density
+from prmljax.numerics.tails import finite_df, student_log_density
 
 
 @final
@@ -64,8 +64,13 @@ class MultivariateStudentT(Elliptical):
     def entropy(self) -> Array:
         return self._half_log_det() + standard_entropy(self.df, self._dim)
 
-    def _standard_log_prob(self, z: Array) -> Array:
-        return student_log_density(self.df, z)
+    def _standard_log_prob(self, z: Array, dim: Array) -> Array:
+        return student_log_density(self.df, z, dim)
+
+    def _given(self, z: Array, loc: Array, factor: Array) -> Self:
+        df, k = finite_df(self.df), z.shape[-1]
+        stretch = trailing(jnp.sqrt(divide(df + square_norm(z), df + k)), 2)
+        return self._unchecked(df=self.df + k, loc=loc, scale_tril=stretch * factor)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         first, second = jax.random.split(key)

@@ -1,7 +1,7 @@
 """What the Bernoulli and the binomial share: trials with one chance of success."""
 
 import abc
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,7 +23,7 @@ class Trials(Counting, ClosedFormFamily):
     _logits: Array | None = parameter(extended_real)
 
     @abc.abstractmethod
-    def _trials(self) -> Any: ...
+    def _trials(self) -> Array: ...
 
     def _store_chance(self, probs: Numbers, logits: Numbers, **others: Numbers) -> None:
         name, value = exactly_one(probs=probs, logits=logits)

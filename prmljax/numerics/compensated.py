@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
@@ -37,6 +37,10 @@ class Total(NamedTuple):
         whole = jnp.where(factor > 0.5, jnp.ones_like(factor), 0)
         kept = Total(self.value * whole, self.error * factor)
         return kept.plus(self.value * (factor - whole))
+
+    def zeroed(self, condition: Array) -> "Total":
+        """Exactly 0 where the condition holds, but with the derivatives that it had."""
+        return Total(*(x - lax.stop_gradient(jnp.where(condition, x, 0)) for x in self))
 
     def where(self, condition: Array, other: "Total") -> "Total":
         return Total(*(jnp.where(condition, x, y) for x, y in zip(self, other, strict=True)))

@@ -175,3 +175,18 @@ def triangularize(a: Array) -> Array:
 def inverse_factor(factor: Array) -> Array:
     """The factor of (L Lᵀ)⁻¹."""
     return triangularize(invert(factor).mT)
+
+
+def whiten_matrix(factor: Array, a: Array) -> Array:
+    """L⁻¹ A L⁻ᵀ, for a symmetric A."""
+    return solve_matrix(factor, solve_matrix(factor, a).mT)
+
+
+def condition_factors(signal: Array, noise: Array, own: Array) -> tuple[Array, Array, Array]:
+    """For x = own × z and y = signal × z + noise × z′, with z and z′ standard Gaussians.
+
+    Gives the factor S of y, the matrix that takes S⁻¹y to E[x | y], and the factor of x given y.
+    """
+    k = noise.shape[-1]
+    joint = triangularize(jnp.block([[signal, noise], [own, jnp.zeros_like(signal.mT)]]))
+    return joint[..., :k, :k], joint[..., k:, :k], joint[..., k:, k:]

@@ -95,13 +95,13 @@ def normal_quantile(p: Array, q: Array) -> Array:
     return implicit(_normal_residual, jnp.where(p < q, z, -z), log_levels(p, q))
 
 
-def _gamma_local(a: Array, t: Array) -> tuple[Tails, Array, Array]:
+def gamma_local(a: Array, t: Array) -> tuple[Tails, Array, Array]:
     m, gap = a * jnp.exp(t), a * jnp.expm1(t)
     return gamma_tails(a, m, gap, jnp.log(a) + t), gap, m
 
 
 def gamma_residual(t: Array, a: Array, *levels: Array) -> tuple[Array, Array]:
-    return miss(_gamma_local(a, t)[0], *levels)
+    return miss(gamma_local(a, t)[0], *levels)
 
 
 @jax.jit
@@ -114,7 +114,7 @@ def gamma_offset(a: Array, p: Array, q: Array) -> Array:
     high = jnp.log1p(jnp.sqrt(-2 * log_q / a) + (1 - log_q) / a)  # a Chernoff bound
     z = lax.stop_gradient(normal_quantile(p, q))
     cube_root = (z / (3 * jnp.sqrt(a)) - 1 / (9 * a)).clip(-1)  # Wilson and Hilferty
-    t = halley(partial(_gamma_local, a), log_p, log_q, 3 * jnp.log1p(cube_root), low, high)
+    t = halley(partial(gamma_local, a), log_p, log_q, 3 * jnp.log1p(cube_root), low, high)
     return implicit(gamma_residual, t, params)
 
 
@@ -128,7 +128,7 @@ def beta_point(a: Array, b: Array, t: Array) -> tuple[Array, Array, Array]:
     return x, y, jnp.expm1(fall) * jnp.where(up, -b * x, a * y)
 
 
-def _beta_local(a: Array, b: Array, t: Array) -> tuple[Tails, Array, Array]:
+def beta_local(a: Array, b: Array, t: Array) -> tuple[Tails, Array, Array]:
     x, y, gap = beta_point(a, b, t)
     logit = t + log_ratio(a, b)
     log_x, log_y = -softplus(-logit), -softplus(logit)
@@ -136,23 +136,24 @@ def _beta_local(a: Array, b: Array, t: Array) -> tuple[Tails, Array, Array]:
 
 
 def _beta_residual(t: Array, a: Array, b: Array, *levels: Array) -> tuple[Array, Array]:
-    return miss(_beta_local(a, b, t)[0], *levels)
+    return miss(beta_local(a, b, t)[0], *levels)
 
 
 def _solve_beta(a: Array, b: Array, log_p: Array, log_q: Array, start: Array) -> Array:
     peak = beta_log_peak(a, b)
     low = _offset_bound(log_p, a, peak + (a + b) * log_growth(b, a))
     high = -_offset_bound(log_q, b, peak + (a + b) * log_growth(a, b))
-    return halley(partial(_beta_local, a, b), log_p, log_q, start, low, high)
+    return halley(partial(beta_local, a, b), log_p, log_q, start, low, high)
 
 
 @jax.jit
-def beta_quantile(a: Array, b: Array, p: Array, q: Array) -> Array:
+def beta_offset(a: Array, b: Array, p: Array, q: Array) -> Array:
+    """logit x − ln(a / b), for x the quantile of Beta(a, b)."""
     a, b, p, q = jnp.broadcast_arrays(a, b, p, q)
     params = (a, b, *log_levels(p, q))
     start = _fisher_start(normal_quantile(p, q), a, b)
     t = _solve_beta(*lax.stop_gradient((*params, start)))
-    return beta_point(a, b, implicit(_beta_residual, t, params))[0]
+    return implicit(_beta_residual, t, params)
 
 
 def _student_residual(z: Array, df: Array, *levels: Array) -> tuple[Array, Array]:

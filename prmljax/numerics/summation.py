@@ -16,13 +16,21 @@ from jax import Array, lax
 
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import trailing
+from prmljax.numerics.matrices import outer
 
-MAX_ROWS = 2**31 - 1
-_ROWS_PER_SLOT = 256
+MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
+_ROWS_PER_SLOT, _ROWS_PER_PRODUCT = 256, 4096
 _CPU_BLOCK, _WIDE_BLOCK = 2**18, 2**23  # numbers in a block
 
 T = TypeVar("T")
-Term = Callable[[Any, Any], tuple[Array, ...]]
+Term = Callable[[Any, Any], tuple]
+
+
+class Outer(NamedTuple):
+    """A term that is the outer product of two vectors. Without groups it is never formed."""
+
+    left: Array
+    right: Array
 
 
 def take(table: Array, ids: Array) -> Array:
@@ -40,26 +48,38 @@ def _per_platform(run: Callable[[int], T], numbers: int) -> T:
     return lax.platform_dependent(cpu=partial(run, _CPU_BLOCK), default=partial(run, _WIDE_BLOCK))
 
 
-def _fold(step: Callable, state: T, rows: Any, size: int) -> T:
+def _fold(step: Callable, state: T, rows: Any, size: int, padded: bool = False) -> T:
     """Run `step(state, block, row numbers, is_new)` over blocks of at most `size` rows.
 
     The last block overlaps its neighbour, which needs neither padding nor a second kernel;
-    `is_new` is false on the overlap.
+    `is_new` is false on the overlap. `padded` copies the rows into blocks instead, for
+    derivatives: the transpose of each slice would write an array as long as all the rows.
     """
     count = len(jax.tree.leaves(rows)[0])
     if count <= size:
         return step(state, rows, jnp.arange(count, dtype=jnp.int32), jnp.ones(count, bool))
     size = 1 << (max(size, 1).bit_length() - 1)  # XLA vectorises only blocks that split evenly
 
-    def advance(state: T, first: Array) -> tuple[T, None]:
-        start = jnp.minimum(first, count - size)
-        block = jax.tree.map(
-            lambda x: lax.dynamic_slice_in_dim(x, start, size) if x.ndim else x, rows
-        )
-        row = start + jnp.arange(size, dtype=jnp.int32)
-        return step(state, block, row, row >= first), None
+    def in_blocks(x: Array) -> Array | None:
+        if not (padded and x.ndim):
+            return None
+        filler = jnp.broadcast_to(lax.stop_gradient(x[-1]), (-count % size, *x.shape[1:]))
+        return jnp.concatenate([x, filler]).reshape(-1, size, *x.shape[1:])
 
-    return lax.scan(advance, state, jnp.arange(0, count, size, dtype=jnp.int32))[0]
+    def advance(state: T, at: tuple[Array, Any]) -> tuple[T, None]:
+        first, copies = at
+        start = first if padded else jnp.minimum(first, count - size)
+
+        def cut(x: Array, copy: Array) -> Array:
+            return x if not x.ndim else copy if padded else lax.dynamic_slice_in_dim(x, start, size)
+
+        row = start + jnp.arange(size, dtype=jnp.int32)
+        return step(
+            state, jax.tree.map(cut, rows, copies), row, (row >= first) & (row < count)
+        ), None
+
+    firsts = jnp.arange(0, count, size, dtype=jnp.int32)
+    return lax.scan(advance, state, (firsts, jax.tree.map(in_blocks, rows)))[0]
 
 
 class Groups(NamedTuple):
@@ -128,23 +148,38 @@ class Groups(NamedTuple):
         return jax.tree.map(lambda x: take(x, self.first_slot[:-1]), totals)
 
 
-def _terms(term: Term, table: Any, rows: Any, ids: Array | None) -> tuple[Array, ...]:
-    return term(rows, table if ids is None else jax.tree.map(lambda x: take(x, ids), table))
+def _formed(part: Array | Outer) -> Array:
+    return outer(*part) if isinstance(part, Outer) else part
 
 
-def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, blocked: bool) -> tuple:
-    terms = partial(_terms, term, table)
+def _block_sum(part: Array | Outer, is_new: Array) -> Array:
+    part = jax.tree.map(lambda x: jnp.where(trailing(is_new, x.ndim - 1), x, 0), part)
+    if isinstance(part, Outer):
+        return jnp.einsum("n...i,n...j->...ij", *part, precision=lax.Precision.HIGHEST)
+    return part.sum(0)
+
+
+def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool) -> tuple:
+    def parts(rows: Any, ids: Array | None) -> tuple:
+        return term(rows, table if ids is None else jax.tree.map(lambda x: take(x, ids), table))
+
+    def terms(rows: Any, ids: Array | None) -> list[Array]:
+        return [_formed(part) for part in parts(rows, ids)]
+
     rows = rows, None if groups is None else groups.ids
-    like = jax.eval_shape(terms, *rows)
-    count, width = len(like[0]), max(math.prod(x.shape[1:]) for x in like)
+    like, held = jax.eval_shape(terms, *rows), jax.eval_shape(parts, *rows)
+    sizes = [math.prod(x.shape[1:]) for x in jax.tree.leaves((rows, like if groups else held))]
+    count, width = len(like[0]), max(sizes)
 
     def whole(numbers: int) -> tuple:
         def add(totals: tuple, block: Any, _: Array, is_new: Array) -> tuple:
-            sums = (jnp.where(trailing(is_new, x.ndim - 1), x, 0).sum(0) for x in terms(*block))
-            return tuple(t.plus(s) for t, s in zip(totals, sums, strict=True))
+            pairs = zip(totals, parts(*block), strict=True)
+            return tuple(total.plus(_block_sum(part, is_new)) for total, part in pairs)
 
+        # A reduction is a tree, but a matrix product adds its rows one after another.
+        most = _ROWS_PER_PRODUCT if any(isinstance(part, Outer) for part in held) else count
         zeros = tuple(Total.of(jnp.zeros(x.shape[1:], x.dtype)) for x in like)
-        return _fold(add, zeros, rows, numbers // width)
+        return _fold(add, zeros, rows, min(numbers // width, most), padded)
 
     def into_slots(groups: Groups, numbers: int) -> tuple:
         # A CPU scatters a complex number as fast as a real one, so a pair goes in one pass.
@@ -158,11 +193,11 @@ def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, blocked: bool
             return [_add_at(s, slot, x) for s, x in zip(sums, pack(terms(*block)), strict=True)]
 
         zeros = pack([jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in like])
-        sums = _fold(add, zeros, rows, numbers // width)
+        sums = _fold(add, zeros, rows, numbers // width, padded)
         return (sums[0].real, sums[0].imag) if paired else tuple(sums)
 
     run = whole if groups is None else partial(into_slots, groups)
-    sums = _per_platform(run, count * width) if blocked else run(max(count * width, _WIDE_BLOCK))
+    sums = _per_platform(run, count * width)
     return sums if groups is None else groups.collect(sums)
 
 
@@ -173,11 +208,10 @@ def sum_rows(term: Term, rows: Any, table: Any, groups: Groups | None) -> tuple[
     `term` acts row by row, and closes over no traced value. A scalar in `rows` holds for
     every row. With groups, `table` has an entry for each, and `term` sees each row's own.
     """
-    return _sum(term, rows, table, groups, blocked=True)
+    return _sum(term, rows, table, groups, padded=False)
 
 
 @sum_rows.defjvp
 def _sum_rows_jvp(term: Term, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    # One block: the transpose of each slice would write an array as long as all the rows.
-    whole = partial(_sum, term, groups=primals[2], blocked=False)
-    return sum_rows(term, *primals), jax.jvp(whole, primals[:2], tangents[:2])[1]
+    padded = partial(_sum, term, groups=primals[2], padded=True)
+    return sum_rows(term, *primals), jax.jvp(padded, primals[:2], tangents[:2])[1]

@@ -202,10 +202,13 @@ def finite_df(df: Array) -> Array:
 
 
 @jax.jit
-def student_log_density(df: Array, z: Array) -> Array:
-    """The standard Student t at vectors z."""
+def student_log_density(df: Array, z: Array, dim: Array | None = None) -> Array:
+    """The standard Student t at vectors z, of which `dim` entries count; the others are 0."""
     gaussian = df == jnp.inf
-    a, half = jnp.where(gaussian, 1, df) / 2, jnp.asarray(z.shape[-1] / 2, df.dtype)
+    a, half = (
+        jnp.where(gaussian, 1, df) / 2,
+        jnp.asarray(z.shape[-1] if dim is None else dim, df.dtype) / 2,
+    )
     square = square_norm(z)
     inside = gaussian | (square < df)
     # Inside, the Gaussian's exponent plus a correction keeps the derivative in df exact.

@@ -12,6 +12,7 @@ from jax import Array
 
 from prmljax.numerics import matrices
 from prmljax.numerics.elementary import LOG_2PI, epsilon, times_exp
+from prmljax.numerics.evidence import log_gamma_moment
 from prmljax.numerics.saddle import (
     deviance,
     digamma,
@@ -68,6 +69,16 @@ def log_normalizer(half_df: Array, rate: Array) -> Array:
     lag, a = _shapes(2 * half_df, rate.shape[-1])
     b = matrices.diagonal(matrices.cholesky(rate)) ** 2
     return (gamma_log_normalizer(a, b) - lag * jnp.log(b)).sum(-1) + _log_pi_term(len(lag))
+
+
+def log_evidence(df: Array, count: Array, relative: Array) -> Array:
+    """The evidence of `count` Gaussian rows of scatter `relative`, under a Wishart of scale I."""
+    lag, a = _shapes(df, relative.shape[-1])
+    factor = matrices.cholesky(matrices.identity_like(relative) + relative)
+    # Each pivot less 1, found without adding the 1: a strong prior multiplies it by a large df.
+    growth = matrices.diagonal(relative) - matrices.square_norm(jnp.tril(factor, -1))
+    each = log_gamma_moment(a, jnp.ones_like(a), count[..., None] / 2, growth)
+    return (each - lag * jnp.log1p(growth)).sum(-1) - count * len(lag) * math.log(math.pi) / 2
 
 
 def gaussian_conjugate_log_normalizer(nu: Array, scatter: Array) -> Array:

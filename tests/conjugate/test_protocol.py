@@ -107,7 +107,7 @@ def test_the_mle_is_the_limit_of_the_predictive(case):
     rows = case.rows()
     heavy = case.make().update(**rows, weights=WEIGHTS * 1e7)
     fitted = case.make().update(**rows, weights=WEIGHTS).mle()
-    limit = heavy.predictive(**{name: 1 for name in rows if name != "x"})
+    limit = heavy.predictive(*[1] * (len(rows) > 1 or case.cls is pj.MultinomialModel))
     chex.assert_trees_all_close(
         (fitted.mean, fitted.variance), (limit.mean, limit.variance), rtol=1e-5
     )

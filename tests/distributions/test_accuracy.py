@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
@@ -20,6 +21,8 @@ def test_over_the_whole_range(case, dtype):
     rng = np.random.default_rng(1)
     params = case.extreme(rng, SIZE, dtype)
     first = next(iter(params))
+    # The slope is in the first parameter's scale. Of a vector, in that of its first entry.
+    moved = np.eye(params[first].shape[1])[0] > 0 if params[first].ndim == 2 else True
     # A neighbour, as between two successive posteriors.
     step, far = 10 ** rng.uniform(-8, 0, SIZE), case.extreme(rng, SIZE, dtype)
     near = {
@@ -33,7 +36,8 @@ def test_over_the_whole_range(case, dtype):
         x = d.sample(jax.random.key(0))
 
         def scaled(factor):
-            return case.cls(**params | {first: (params[first].T * factor).T}).log_prob(x)
+            value = jnp.where(moved, (params[first].T * factor).T, params[first])
+            return case.cls(**params | {first: value}).log_prob(x)
 
         value, pullback = jax.vjp(scaled, np.ones(SIZE, dtype))
         entropy = d.entropy() if case.entropy else None
@@ -43,7 +47,7 @@ def test_over_the_whole_range(case, dtype):
     def true_slope(params, x):
         h = mp.mpf("1e-12")
         up, down = (
-            case.log_prob(**params | {first: params[first] * (1 + s)}, x=x) for s in (h, -h)
+            case.log_prob(**params | {first: params[first] * (1 + moved * s)}, x=x) for s in (h, -h)
         )
         return (up - down) / (2 * h)
 

@@ -52,7 +52,7 @@ def test_the_inverse_mean_map_differentiates(case, x64):
 @pytest.mark.logic
 @every_family
 def test_the_fisher_information_is_the_curvature_of_kl(case, x64):
-    d, step = case.make(), 1e-5
+    d, step = case.make(), 1e-7
     end = case.cls(**case.others).natural_params
     way = jax.tree.map(np.subtract, end, d.natural_params)
     moved = jax.tree.map(lambda eta, way: eta + step * way, d.natural_params, way)
@@ -63,7 +63,7 @@ def test_the_fisher_information_is_the_curvature_of_kl(case, x64):
     assert (np.linalg.eigvalsh(fisher) > 0).all()
     kl = pj.kl_divergence(d, d.with_natural_params(moved))
     np.testing.assert_allclose(
-        np.einsum("bi,bij,bj->b", flat, fisher, flat), 2 * kl / step**2, rtol=5e-3
+        np.einsum("bi,bij,bj->b", flat, fisher, flat), 2 * kl / step**2, rtol=2e-4
     )
 
 

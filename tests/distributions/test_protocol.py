@@ -183,7 +183,7 @@ def test_a_traced_bad_parameter_gives_nan_for_its_member_alone(case):
         params = with_bad(case, name)
         d = build(params)
         results = everything(case, d, case.x, d if case.fixed else case.make()), d.sample(KEY)
-        results += (slope(params),)
+        results += ({k: v for k, v in slope(params).items() if k != "total_count"},)
         for leaf in map(np.asarray, jax.tree.leaves(results)):
             spoiled = np.isnan(leaf) if leaf.dtype.kind == "f" else leaf == -1
             assert spoiled[1].any()

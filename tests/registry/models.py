@@ -9,9 +9,11 @@ import numpy as np
 
 import prmljax as pj
 from tests.oracle import lg, ln
+from tests.registry.arrays import gaussian, matrix, multinomial
 from tests.registry.scalars import binomial, normal
 
 ROWS = 12
+SCALE = [[2, 0.5], [0.5, 1]]
 
 
 @dataclass
@@ -46,6 +48,10 @@ class Model:
 
 def gaussian_rows(rng, size):
     return {"x": rng.normal(3, 2, size)}
+
+
+def vector_rows(rng, size):
+    return {"x": rng.normal(size=(size, 2)) @ [[2, 1], [0, 1]] + [3, -1]}
 
 
 def binomial_rows(rng, size):
@@ -121,12 +127,82 @@ MODELS = [
         lambda theta, x: normal(theta[0], 1 / mp.sqrt(theta[1]), x),
         bad=[np.inf],
     ),
+    Model(
+        pj.ExponentialModel,
+        pj.Gamma,
+        {"concentration": 1.5, "rate": 0.5},
+        lambda rng, size: {"x": rng.exponential(2, size) + 0.01},
+        lambda theta, x: ln(theta) - theta * x,
+        bad=[-1],
+    ),
+    Model(
+        pj.CategoricalModel,
+        pj.Dirichlet,
+        {"concentration": [1.5, 0.5, 2.0]},
+        lambda rng, size: {"x": rng.integers(3, size=size)},
+        lambda theta, x: ln(theta[int(x)] / sum(theta)),
+        bad=[3, -1, 0.5],
+        smooth=False,
+        noninformative={"dim": 3},
+    ),
+    Model(
+        pj.MultinomialModel,
+        pj.Dirichlet,
+        {"concentration": [1.5, 0.5, 2.0]},
+        lambda rng, size: {"x": rng.poisson([3, 0.5, 8], (size, 3))},
+        multinomial,
+        bad=[-1, 0.5],
+        smooth=False,
+        noninformative={"dim": 3},
+    ),
+    Model(
+        pj.MultivariateNormalMeanModel,
+        pj.MultivariateNormal,
+        {"loc": [1.0, 0.5], "covariance": SCALE},
+        vector_rows,
+        lambda theta, covariance, x: gaussian(theta, matrix(covariance), x),
+        bad=[np.inf],
+        known={"covariance": np.array([[3, -1], [-1, 2.0]])},
+    ),
+    Model(
+        pj.MultivariateNormalPrecisionModel,
+        pj.Wishart,
+        {"df": 3.5, "scale": SCALE},
+        vector_rows,
+        lambda theta, loc, x: gaussian(loc, matrix(theta) ** -1, x),
+        bad=[np.inf],
+        known={"loc": np.array([2.5, -0.5])},
+    ),
+    Model(
+        pj.MultivariateNormalCovarianceModel,
+        pj.InverseWishart,
+        {"df": 3.5, "scale": SCALE},
+        vector_rows,
+        lambda theta, loc, x: gaussian(loc, matrix(theta), x),
+        bad=[np.inf],
+        known={"loc": np.array([2.5, -0.5])},
+    ),
+    *(
+        Model(
+            pj.MultivariateNormalModel,
+            family,
+            {"loc": [1.0, 0.5], "count": 0.5, "df": 3.5, "scale": SCALE},
+            vector_rows,
+            lambda theta, x, power=power: gaussian(theta[0], matrix(theta[1]) ** -power, x),
+            bad=[np.inf],
+            noninformative={"dim": 2},
+            name=f"MultivariateNormalModel-{family.__name__}",
+        )
+        for family, power in [(pj.NormalWishart, 1), (pj.NormalInverseWishart, -1)]
+    ),
 ]
 
 
 def predictive_log_prob(model, row):
     """The log predictive probability of one row, given its other columns."""
     others = {name: value for name, value in row.items() if name != "x"}
+    if isinstance(model, pj.MultinomialModel):
+        others["total_count"] = row["x"].sum(-1)
     return model.predictive(**others).log_prob(row["x"])
 
 

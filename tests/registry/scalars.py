@@ -1,6 +1,5 @@
 """Families of numbers. The formulas are the textbook ones, evaluated with 50 digits."""
 
-
 import mpmath as mp
 import numpy as np
 

@@ -1,0 +1,117 @@
+"""The laws of total expectation and total variance (PRML 2.21 and 2.24)."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.distribution import Distribution
+from prmljax.core.inputs import is_traced
+from prmljax.core.pytree import Pytree
+from prmljax.core.univariate import Univariate
+from prmljax.numerics.elementary import by_precision, epsilon, nan_unless, share, trailing
+from prmljax.numerics.quadrature import tanh_sinh
+from prmljax.numerics.samplers import below_one, keep_positive
+
+_TRACED_TERMS, _MOST_TERMS = 2**14, 2**24
+
+
+@final
+class TotalVariance(Pytree):
+    """var[x] = E[var[x | y]] + var[E[x | y]], for each coordinate of x."""
+
+    mean: Any
+    expected_variance: Any
+    variance_of_mean: Any
+
+    @property
+    def total(self) -> Any:
+        return jax.tree.map(jnp.add, self.expected_variance, self.variance_of_mean)
+
+
+@jax.jit
+def _quantile_rule(prior: Univariate) -> tuple[Array, Array]:
+    """Quadrature over the prior's cdf, which needs no knowledge of where its mass lies."""
+    rule = tanh_sinh(*by_precision(jnp.zeros((), prior._dtype), (161, 3.4), (321, 4.2)))
+    p, q, weights = (trailing(x, len(prior.batch_shape)) for x in jnp.asarray(rule, prior._dtype).T)
+    ok = prior._valid()
+    y = prior._spoiled(ok)._quantile(p, q)
+    y = keep_positive(y) if prior.support.low == 0 else y
+    return below_one(y) if prior.support.high == 1 else y, nan_unless(ok, weights)
+
+
+def _sum_rule(prior: Distribution) -> tuple[Array, Array]:
+    """Every whole number that has more than a rounding of the mass."""
+    mean, variance, top = lax.stop_gradient((prior.mean, prior.variance, prior.support.high))
+    reach = 10 * jnp.sqrt(variance) + 40 * (1 + share(variance, mean))  # a geometric tail is long
+    low, high = jnp.floor(mean - reach).clip(0), jnp.minimum(jnp.ceil(mean + reach), top)
+    if isinstance(prior.support.high, int):
+        low, high, terms = jnp.zeros_like(low), jnp.full_like(high, top), prior.support.high + 1
+    elif is_traced(low, high):
+        terms = _TRACED_TERMS
+    else:
+        terms = 1 << int(np.nan_to_num(high - low).max(initial=0)).bit_length()
+        if terms > _MOST_TERMS:
+            raise ValueError("the prior spreads over more than 2**24 whole numbers")
+    y = low + trailing(jnp.arange(terms, dtype=low.dtype), low.ndim)
+    return jnp.minimum(y, high), nan_unless(high - low < terms, prior.prob(y))
+
+
+def total_variance(
+    prior: Distribution,
+    conditional: Callable[[Any], Distribution],
+    key: Array | None = None,
+    *,
+    num_samples: int = 100_000,
+) -> TotalVariance:
+    """Split var[x], for y from `prior` and x from `conditional(y)`.
+
+    A scalar y is summed over, or integrated by quadrature, which gives NaN if the integral does
+    not converge. Under `jit` or `grad` a sum has room for 16,384 terms, and is NaN if it needs
+    more. Any other y is drawn `num_samples` times, and needs a `key`.
+
+    >>> parts = pj.total_variance(pj.Gamma(6.0, 2.0), pj.Poisson)
+    >>> [round(float(x), 4) for x in (parts.expected_variance, parts.variance_of_mean)]
+    [3.0, 1.5]
+    """
+    by_quadrature = isinstance(prior, Univariate) and not prior.support.integer
+    if isinstance(prior, Univariate) and by_quadrature:
+        ys, weights = _quantile_rule(prior)
+    elif prior.event_shape == () and prior.support.integer:
+        ys, weights = _sum_rule(prior)
+        ys = ys.astype(prior._value_dtype)
+    elif key is None:
+        raise ValueError(f"a {type(prior).__name__} is integrated by draws, so give a key")
+    else:
+        ys, weights = prior.sample(key, (num_samples,)), jnp.ones(num_samples, prior._dtype)
+
+    def moments(y: Any, weight: Array) -> tuple:
+        d = conditional(y)
+        if not isinstance(d, Distribution):
+            raise TypeError(f"conditional must return a distribution, not {type(d).__name__}")
+
+        def aligned(mean: Array) -> Array:
+            return trailing(weight.astype(mean.dtype), mean.ndim - len(d.batch_shape))
+
+        return d.mean, d.variance, jax.tree.map(aligned, d.mean)
+
+    def expect(values: Array, weight: Array) -> Array:
+        terms = jax.vmap(lambda w, x: w * jnp.where(w == 0, 0, x))(weight, values)
+        total = terms.sum(0)
+        if by_quadrature:
+            ends = abs(terms[0]) + abs(terms[-1])
+            settled = ends <= epsilon(total) ** 0.75 * abs(terms).sum(0)
+            total = nan_unless(settled, total)
+        return total / weight.sum(0)
+
+    def about(values: Array, centre: Array, weight: Array) -> Array:
+        return expect(jax.vmap(lambda x: (x - centre) ** 2)(values), weight)
+
+    means, variances, weight = jax.vmap(moments)(ys, weights)
+    mean = jax.tree.map(expect, means, weight)
+    return TotalVariance(
+        mean, jax.tree.map(expect, variances, weight), jax.tree.map(about, means, mean, weight)
+    )

@@ -1,0 +1,266 @@
+"""Models of a multivariate Gaussian's mean, its matrix, or both (PRML 2.3.6)."""
+
+import abc
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.conjugate.model import ConjugateModel, P
+from prmljax.core.batched import guarded, parameter, spoil
+from prmljax.core.constraints import lower_cholesky, real_vector
+from prmljax.core.inputs import Numbers, Shape, as_shape, parameters
+from prmljax.core.rows import Schema
+from prmljax.core.statistics import pooled_mean
+from prmljax.core.vector_statistics import VectorMoments, pooling_scatter
+from prmljax.distributions.factored import as_factor
+from prmljax.distributions.multivariate_normal import MultivariateNormal
+from prmljax.distributions.multivariate_student_t import MultivariateStudentT
+from prmljax.distributions.normal_wishart import MeanAndMatrix, NormalInverseWishart, NormalWishart
+from prmljax.distributions.wishart import InverseWishart, MatrixFamily, Wishart
+from prmljax.numerics import matrices, wishart
+from prmljax.numerics.compensated import Total
+from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, log_growth, sqrt, trailing
+
+
+class VectorModel(ConjugateModel[P, VectorMoments]):
+    _stats_type: ClassVar = VectorMoments
+    _schema: ClassVar = Schema((("x", real_vector),))
+
+    @property
+    def _dim(self) -> int:
+        return self._prior.scale_tril.shape[-1]  # type: ignore[attr-defined]
+
+    @property
+    def _event_shape(self) -> Shape:
+        return (self._dim,)
+
+    def _require_size(self, name: str, size: int) -> None:
+        if size != self._dim:
+            raise ValueError(f"{name} has dimension {size}, but the prior has {self._dim}")
+
+    def _fitted(self, loc: Array, factor: Array) -> MultivariateNormal:
+        return spoil(self.count > 0, MultivariateNormal._of(loc=loc, scale_tril=factor))
+
+
+@final
+class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
+    """Gaussian vectors of known `covariance`, with a MultivariateNormal prior on their mean.
+
+    >>> model = pj.MultivariateNormalMeanModel.noninformative(jnp.eye(2))
+    >>> model.update([[1.0, 2.0], [3.0, 6.0]]).posterior().loc
+    Array([2., 4.], dtype=float32)
+    """
+
+    _factor: Array = parameter(lower_cholesky)
+    _prior_types: ClassVar = (MultivariateNormal,)
+
+    def __init__(self, prior: MultivariateNormal, covariance: Numbers) -> None:
+        self._check_prior(prior)
+        self._start(prior, _factor=as_factor("covariance", covariance, prior._dtype))
+        self._require_size("covariance", self._factor.shape[-1])
+
+    @classmethod
+    def noninformative(cls, covariance: Numbers) -> Self:
+        """The model under the improper flat prior."""
+        unit = matrices.identity_like(as_factor("covariance", covariance))
+        return cls(MultivariateNormal(0 * unit[0], scale_tril=unit), covariance)._with_improper()
+
+    @property
+    def covariance(self) -> Array:
+        return matrices.gram(self._factor)
+
+    def _conditioned(self) -> tuple[Array, Array, Array, Array]:
+        """√N times the data's mean is one observation of √N μ, which also holds at N = 0."""
+        root, prior = sqrt(self.count), self._prior
+        seen, gain, factor = matrices.condition_factors(
+            trailing(root, 2) * prior._factor, jnp.tril(self._factor), prior._factor
+        )
+        z = matrices.solve(seen, root[..., None] * self._stats.offset_from(prior.loc))
+        return z, seen, gain, factor
+
+    def _posterior(self) -> MultivariateNormal:
+        if self._improper:
+            factor = divide(jnp.tril(self._factor), trailing(jnp.sqrt(self.count), 2))
+            return self._fitted(self._stats.mean.value, factor)
+        z, _, gain, factor = self._conditioned()
+        loc = self._prior.loc + matrices.matvec(gain, z)
+        return self._or_prior(MultivariateNormal._of(loc=loc, scale_tril=factor))
+
+    @guarded
+    def predictive(self) -> MultivariateNormal:
+        """The distribution of the next observation."""
+        posterior = self.posterior()
+        both = jnp.concatenate([posterior._factor, jnp.tril(self._factor)], -1)
+        return posterior._replace(scale_tril=matrices.triangularize(both))
+
+    @guarded
+    def mle(self) -> MultivariateNormal:
+        return self._fitted(self._stats.mean.value, self._factor)
+
+    def _log_evidence(self) -> Array:
+        z, seen, _, _ = self._conditioned()
+        within = matrices.whiten_matrix(self._factor, self._stats.scatter.value)
+        misfit = matrices.square_norm(z) + matrices.diagonal(within).sum(-1)
+        noise = matrices.half_log_det(self._factor)
+        value = noise - matrices.half_log_det(seen) - self.count * (noise + self._dim * LOG_2PI / 2)
+        return jnp.where(self.count == 0, 0, value - misfit / 2)
+
+
+class ScatterModel(VectorModel[P]):
+    """The matrix is unknown. Its prior acts as an earlier scatter: W⁻¹, or Ψ."""
+
+    @abc.abstractmethod
+    def _matrix_prior(self) -> MatrixFamily: ...
+
+    @abc.abstractmethod
+    def _scatter(self) -> Array:
+        """What the data add to the prior's scatter."""
+
+    def _updated(self) -> tuple[Array, Array]:
+        """The posterior's degrees of freedom, and the factor of its scatter."""
+        prior, scatter = self._matrix_prior(), self._scatter()
+        scatter = scatter if self._improper else scatter + 2 * prior._rate()
+        factor, df = matrices.cholesky(scatter), prior.df + self.count
+        # A pivot at the level of rounding means collinear data, not a small variance.
+        floor = 4 * self._dim * epsilon(df) * matrices.diagonal(scatter)
+        ok = (matrices.diagonal(factor) ** 2 > floor).all(-1) & (df > self._dim - 1)
+        return spoil(ok, (df, factor))
+
+    def _matrix_posterior(self) -> Any:
+        prior, (df, factor) = self._matrix_prior(), self._updated()
+        factor = matrices.inverse_factor(factor) if prior._power == 1 else factor
+        return prior._of(df=df, scale_tril=factor)
+
+    def _student(self, loc: Array, inflation: Array | float) -> MultivariateStudentT:
+        df, factor = self._updated()
+        df -= self._dim - 1
+        factor *= trailing(jnp.sqrt(divide(inflation, df)), 2)
+        return spoil(df > 0, MultivariateStudentT._of(df=df, loc=loc, scale_tril=factor))
+
+    def _fitted_scatter(self, loc: Array, scatter: Array) -> MultivariateNormal:
+        return self._fitted(loc, matrices.cholesky(divide(scatter, trailing(self.count, 2))))
+
+    def _log_evidence(self) -> Array:
+        prior, scatter = self._matrix_prior(), self._scatter()
+        if prior._power == 1:
+            relative = matrices.matmul(prior._factor.mT, matrices.matmul(scatter, prior._factor))
+        else:
+            relative = matrices.whiten_matrix(prior._factor, scatter)
+        volume = prior._power * self.count * prior._half_log_det()
+        return wishart.log_evidence(prior.df, self.count, relative) + volume
+
+
+class KnownMeanModel(ScatterModel[P]):
+    loc: Array = parameter(real_vector)
+
+    def __init__(self, prior: P, loc: Numbers) -> None:
+        self._start(prior, loc=loc)
+        self._require_size("loc", self.loc.shape[-1])
+
+    @classmethod
+    def noninformative(cls, loc: Numbers) -> Self:
+        """The model under the improper prior with no degrees of freedom and no scatter."""
+        (centre,) = parameters(loc=(loc, real_vector))
+        prior = cls._prior_types[0](centre.shape[-1], scale_tril=matrices.identity_like(centre))
+        return cls(prior, centre)._with_improper(df=0)
+
+    def _matrix_prior(self) -> Any:
+        return self._prior
+
+    def _scatter(self) -> Array:
+        offset = matrices.outer(self._stats.offset_from(self.loc))
+        return self._stats.scatter.value + trailing(self.count, 2) * offset
+
+    def _posterior(self) -> P:
+        return self._or_prior(self._matrix_posterior())
+
+    @guarded
+    def predictive(self) -> MultivariateStudentT:
+        """The distribution of the next observation."""
+        return self._student(self.loc, 1.0)
+
+    @guarded
+    def mle(self) -> MultivariateNormal:
+        return self._fitted_scatter(self.loc, self._scatter())
+
+
+@final
+class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart]):
+    """Gaussian vectors of known mean `loc`, with a Wishart prior on their precision.
+
+    >>> model = pj.MultivariateNormalPrecisionModel(pj.Wishart(3.0, jnp.eye(2)), loc=[0.0, 0.0])
+    >>> model.update([[1.0, 2.0], [3.0, 1.0]]).posterior().df
+    Array(5., dtype=float32)
+    """
+
+    _prior_types: ClassVar = (Wishart,)
+
+
+@final
+class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart]):
+    """Gaussian vectors of known mean `loc`, with an inverse Wishart prior on their covariance.
+
+    >>> model = pj.MultivariateNormalCovarianceModel.noninformative(loc=[0.0, 0.0])
+    >>> model.update([[2.0, 0.0], [0.0, 3.0]]).posterior().scale
+    Array([[4., 0.],
+           [0., 9.]], dtype=float32)
+    """
+
+    _prior_types: ClassVar = (InverseWishart,)
+
+
+@final
+class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
+    """Gaussian vectors, with a NormalWishart or a NormalInverseWishart prior.
+
+    The posterior is of the prior's kind.
+
+    >>> model = pj.MultivariateNormalModel.noninformative(dim=2)
+    >>> model.update([[1.0, 2.0], [3.0, 1.0], [2.0, 6.0]]).predictive().loc
+    Array([2., 3.], dtype=float32)
+    """
+
+    _prior_types: ClassVar = (NormalWishart, NormalInverseWishart)
+
+    def __init__(self, prior: NormalWishart | NormalInverseWishart) -> None:
+        self._start(prior)
+
+    @classmethod
+    def noninformative(cls, dim: int) -> Self:
+        """The model under the improper NormalWishart with count 0, df −1 and no scatter."""
+        prior = NormalWishart(np.zeros(as_shape(dim)), 1, dim, scale_tril=np.eye(dim))
+        return cls(prior)._with_improper(count=0, df=-1)
+
+    def _matrix_prior(self) -> MatrixFamily:
+        return self._prior._matrix()
+
+    def _scatter(self) -> Array:
+        offset = self._stats.offset_from(self._prior.loc)
+        return self._stats.scatter.value + pooling_scatter(offset, self.count, self._prior.count)
+
+    def _pooled(self) -> tuple[Array, Array]:
+        prior, n = self._prior, self.count
+        loc = pooled_mean(
+            Total.of(prior.loc), prior.count[..., None], self._stats.mean, n[..., None]
+        )
+        return loc.value, prior.count + n
+
+    def _posterior(self) -> MeanAndMatrix:
+        loc, count = self._pooled()
+        matrix = self._matrix_posterior()._fields()
+        return self._or_prior(self._prior._of(loc=loc, count=count, **matrix))
+
+    @guarded
+    def predictive(self) -> MultivariateStudentT:
+        """The distribution of the next observation."""
+        loc, count = self._pooled()
+        return self._student(loc, 1 + divide(1.0, count))
+
+    @guarded
+    def mle(self) -> MultivariateNormal:
+        return self._fitted_scatter(self._stats.mean.value, self._stats.scatter.value)
+
+    def _log_evidence(self) -> Array:
+        return super()._log_evidence() - self._dim * log_growth(self._prior.count, self.count) / 2
