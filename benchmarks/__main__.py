@@ -51,7 +51,11 @@ def main():
     )
     wrong = []
     for name in names:
-        game = CONTESTS[name]()
+        try:
+            game = CONTESTS[name]()
+        except ModuleNotFoundError as absent:  # efax needs Python 3.12
+            print(f"| `{name}` is left out: {absent} |")
+            continue
         if not report(game, measure(game)):
             wrong.append(name)
     return f"the answers disagree in: {', '.join(wrong)}" if wrong else 0

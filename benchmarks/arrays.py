@@ -1,6 +1,5 @@
 """Multivariate densities, and inverse mean maps."""
 
-import efax
 import jax
 import numpy as np
 import numpyro.distributions as npd
@@ -58,15 +57,25 @@ def large_gaussian():
 # E[u] in float32 fixes a shape a to about a × 1e-6 of itself, whoever inverts it.
 
 
+def efax_solver():
+    """efax's Newton solver. Its default tolerance is out of float32's reach."""
+    import optimistix
+    from efax._src.mixins.exp_to_nat.optimistix import OptimistixRootFinder
+
+    return OptimistixRootFinder(optimistix.Newton(rtol=1e-3, atol=1e-4), max_steps=20)
+
+
 @contest
 def gamma_from_mean():
+    import efax
+
     rng = np.random.default_rng(0)
     a, b = log_uniform(rng, 0.3, 100, (2, 100_000)).astype(float)
     mu = [v.astype(np.float32) for v in (special.digamma(a) - np.log(b), a / b)]
-    family = pj.Gamma(1.0, 1.0)
+    family, solver = pj.Gamma(1.0, 1.0), efax_solver()
 
     def with_efax(mean_log, mean):
-        natural = efax.GammaEP(mean, mean_log).to_nat()
+        natural = efax.GammaEP(mean, mean_log, minimizer=solver).to_nat()
         return natural.shape_minus_one + 1, natural.negative_rate
 
     sides = {
@@ -79,12 +88,16 @@ def gamma_from_mean():
 
 @contest
 def dirichlet_from_mean():
+    import efax
+
     a = log_uniform(np.random.default_rng(0), 0.3, 100, (100_000, 5)).astype(float)
     mu = (special.digamma(a) - special.digamma(a.sum(1, keepdims=True))).astype(np.float32)
-    family = pj.Dirichlet(np.ones(5))
+    family, solver = pj.Dirichlet(np.ones(5)), efax_solver()
     sides = {
         OURS: compiled(lambda mu: family.with_mean_params((mu,)).natural_params, mu),
-        "efax": compiled(lambda mu: efax.DirichletEP(mu).to_nat().alpha_minus_one + 1, mu),
+        "efax": compiled(
+            lambda mu: efax.DirichletEP(mu, minimizer=solver).to_nat().alpha_minus_one + 1, mu
+        ),
     }
     work = "`Dirichlet`, the same, K = 5"
     return Contest(work, 2, sides, largest_error(a, 0), 1e-3, peer_tolerance=1e-2)

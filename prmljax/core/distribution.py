@@ -152,17 +152,16 @@ def restricted(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any
     """`log_density(d, x)`, but −inf off the support, and NaN at NaN or with bad parameters."""
     ok = d._valid()
     d = d._spoiled(ok)
-    inside, parts = jnp.ones_like(ok), []
+    inside, size, parts = jnp.ones_like(ok), jnp.zeros((), d._dtype), []
     support: Constraint
     for support, part in zip(d._parts(d.support), d._parts(x), strict=True):
         has = support.contains(part)
         parts.append(jnp.where(trailing(has, support.ndim), part, support._inner_point(part)))
         inside &= has
-        ok &= ~jnp.isnan(part).any(tuple(range(-support.ndim, 0)))
-    # The second factor reaches x, whose derivative the masks above would otherwise zero.
-    first = d._parts(x)[0].sum(tuple(range(-d._parts(d.support)[0].ndim, 0)))
-    value = jnp.where(inside, log_density(d, d._whole(parts)), -jnp.inf)
-    return nan_unless(ok, jnp.where(ok, value, first + value))
+        size += abs(part).sum(tuple(range(-support.ndim, 0)))
+    value, ok = jnp.where(inside, log_density(d, d._whole(parts)), -jnp.inf), ok & ~jnp.isnan(size)
+    # Adding `size` takes the NaN to the derivative in x, which the masks would otherwise zero.
+    return nan_unless(ok, jnp.where(ok, value, size + value))
 
 
 on_support = jax.jit(restricted, static_argnums=0)

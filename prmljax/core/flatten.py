@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.inputs import Shape
+from prmljax.numerics.matrices import from_triangle
 
 
 def _is_square(event: Shape) -> bool:
@@ -44,8 +45,7 @@ class Layout:
         pieces = jnp.split(vector, np.cumsum(self.sizes)[:-1], -1)
         for x, event in zip(pieces, self.events, strict=True):
             if _is_square(event):
-                column, row = np.sort(np.indices(event), 0)
-                parts.append(x[..., row * (row + 1) // 2 + column])
+                parts.append(from_triangle(x, event[0]))
             else:
                 parts.append(x.reshape(x.shape[:-1] + event))
         return tuple(parts)

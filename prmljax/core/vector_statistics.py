@@ -94,8 +94,9 @@ class VectorMoments(Statistics):
         pivot = lax.stop_gradient(share(total.value, count.value[..., None]))
         first, second = rows.sum(centred, pivot)
         shift = share(first.value, count.value[..., None])
-        scatter = Total(*map(symmetric, second.plus(-outer(first.value, shift))))
-        constant = diagonal(scatter.value) <= 16 * epsilon(shift) * diagonal(second.value)
+        second = Total(*map(symmetric, second))
+        scatter = second.plus(-outer(shift) * trailing(count.value, 2))
+        constant = first.value * shift >= (1 - 16 * epsilon(shift)) * diagonal(second.value)
         scatter = scatter.zeroed(constant[..., None] | constant[..., None, :])
         return cls(count, Total.of(pivot).plus(shift), scatter)
 

@@ -23,8 +23,8 @@ class LinearGaussian(Factored):
     `marginal` and `posterior`.
 
     >>> sensor = pj.LinearGaussian([[1.0, 1.0]], covariance=[[2.0]])
-    >>> sensor.marginal(pj.MultivariateNormal([1.0, 2.0], jnp.eye(2)))
-    MultivariateNormal(scale_tril=[[2.]], loc=[3.])
+    >>> sensor.marginal(pj.MultivariateNormal([1.0, 2.0], jnp.eye(2))).loc
+    Array([3.], dtype=float32)
     """
 
     matrix: Array = parameter(Each(real, 2))

@@ -27,7 +27,7 @@ def matmul(a: Array, b: Array) -> Array:
 
 def matvec(a: Array, x: Array) -> Array:
     if a.shape[-1] > _UNROLLED:
-        return jnp.einsum("...ij,...j->...i", a, x, precision=lax.Precision.HIGHEST)
+        return jnp.einsum("...j,...ij->...i", x, a, precision=lax.Precision.HIGHEST)
     return matmul(a, x[..., None])[..., 0]
 
 
@@ -42,6 +42,12 @@ def symmetric(a: Array) -> Array:
 def gram(factor: Array) -> Array:
     """L Lᵀ, exactly symmetric."""
     return symmetric(matmul(jnp.tril(factor), jnp.tril(factor).mT))
+
+
+def from_triangle(entries: Array, size: int) -> Array:
+    """The symmetric matrix with this lower triangle, by rows."""
+    column, row = np.sort(np.indices((size, size)), 0)
+    return entries[..., row * (row + 1) // 2 + column]
 
 
 def diagonal(a: Array) -> Array:
@@ -93,6 +99,8 @@ def cholesky(a: Array) -> Array:
 def _solve_large(factor: Array, x: Array, transpose: bool) -> Array:
     """Vectors that share a factor become the rows of one right-hand side."""
     size, batch = x.shape[-1], np.broadcast_shapes(factor.shape[:-2], x.shape[:-1])
+    if math.prod(batch) > 8 * size * math.prod(factor.shape[:-2]):  # a product is then faster
+        return matvec(invert(factor).mT if transpose else invert(factor), x)
     own = (1,) * (len(batch) - factor.ndim + 2) + factor.shape[:-2]
     shared = [axis for axis, length in enumerate(own) if length == 1]
     last = range(len(batch) - len(shared), len(batch))

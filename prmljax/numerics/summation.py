@@ -8,18 +8,21 @@ several accumulators, its slots, which are then added in a compensated tree.
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import trailing
-from prmljax.numerics.matrices import outer
+from prmljax.numerics.matrices import from_triangle, outer
 
 MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
-_ROWS_PER_SLOT, _ROWS_PER_PRODUCT = 256, 4096
+_ROWS_PER_SLOT = 256
+_NARROW = 30  # numbers in a row of terms
 _CPU_BLOCK, _WIDE_BLOCK = 2**18, 2**23  # numbers in a block
 
 T = TypeVar("T")
@@ -27,7 +30,7 @@ Term = Callable[[Any, Any], tuple]
 
 
 class Outer(NamedTuple):
-    """A term that is the outer product of two vectors. Without groups it is never formed."""
+    """A term that is the outer product of two parallel vectors, formed only as it is added."""
 
     left: Array
     right: Array
@@ -152,11 +155,46 @@ def _formed(part: Array | Outer) -> Array:
     return outer(*part) if isinstance(part, Outer) else part
 
 
+def _paired_columns(parts: tuple) -> list[Array]:
+    """Terms as plain columns, two to a complex number.
+
+    A CPU does not vectorise over a short last axis, and it scatters a complex number as fast as
+    a real one.
+    """
+    columns: list[Array] = []
+    for part in parts:
+        if isinstance(part, Outer):
+            left, right = (jnp.unstack(x, axis=1) for x in part)
+            columns += [left[i] * right[j] for i in range(len(left)) for j in range(i + 1)]
+        else:
+            columns += jnp.unstack(part, axis=1) if part.ndim == 2 else [part]
+    odd = columns[len(columns) // 2 * 2 :]
+    return [*map(lax.complex, columns[::2], columns[1::2]), *odd]
+
+
+def _from_paired_columns(sums: list[Array], parts: tuple) -> tuple[Array, ...]:
+    columns = iter([c for x in sums for c in ([x.real, x.imag] if x.dtype.kind == "c" else [x])])
+
+    def whole(part: Any) -> Array:
+        if isinstance(part, Outer):
+            size = part.left.shape[1]
+            return from_triangle(jnp.stack(list(islice(columns, size * (size + 1) // 2)), 1), size)
+        return (
+            jnp.stack(list(islice(columns, part.shape[1])), 1) if part.ndim == 2 else next(columns)
+        )
+
+    return tuple(map(whole, parts))
+
+
 def _block_sum(part: Array | Outer, is_new: Array) -> Array:
     part = jax.tree.map(lambda x: jnp.where(trailing(is_new, x.ndim - 1), x, 0), part)
-    if isinstance(part, Outer):
-        return jnp.einsum("n...i,n...j->...ij", *part, precision=lax.Precision.HIGHEST)
-    return part.sum(0)
+    if not isinstance(part, Outer):
+        return part.sum(0)
+    # A reduction is a tree, but a matrix product adds its rows one after another.
+    run = min(len(is_new), _ROWS_PER_SLOT)
+    pad = [(0, -len(is_new) % run)] + [(0, 0)] * (part.left.ndim - 1)
+    runs = (jnp.pad(x, pad).reshape(-1, run, *x.shape[1:]) for x in part)
+    return jnp.einsum("rn...i,rn...j->r...ij", *runs, precision=lax.Precision.HIGHEST).sum(0)
 
 
 def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool) -> tuple:
@@ -176,25 +214,23 @@ def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool)
             pairs = zip(totals, parts(*block), strict=True)
             return tuple(total.plus(_block_sum(part, is_new)) for total, part in pairs)
 
-        # A reduction is a tree, but a matrix product adds its rows one after another.
-        most = _ROWS_PER_PRODUCT if any(isinstance(part, Outer) for part in held) else count
         zeros = tuple(Total.of(jnp.zeros(x.shape[1:], x.dtype)) for x in like)
-        return _fold(add, zeros, rows, min(numbers // width, most), padded)
+        return _fold(add, zeros, rows, numbers // width, padded)
 
     def into_slots(groups: Groups, numbers: int) -> tuple:
-        # A CPU scatters a complex number as fast as a real one, so a pair goes in one pass.
-        paired = numbers == _CPU_BLOCK and len(like) == 2 and like[0].shape == like[1].shape
+        narrow = numbers == _CPU_BLOCK and sum(math.prod(x.shape[1:]) for x in like) <= _NARROW
 
-        def pack(parts: Any) -> Any:
-            return [lax.complex(*parts)] if paired else parts
+        def lanes(block: Any) -> list[Array]:
+            return _paired_columns(parts(*block)) if narrow else terms(*block)
 
         def add(sums: list, block: Any, row: Array, is_new: Array) -> list:
             slot = groups.slot(block[1], row, is_new)
-            return [_add_at(s, slot, x) for s, x in zip(sums, pack(terms(*block)), strict=True)]
+            return [_add_at(s, slot, x) for s, x in zip(sums, lanes(block), strict=True)]
 
-        zeros = pack([jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in like])
-        sums = _fold(add, zeros, rows, numbers // width, padded)
-        return (sums[0].real, sums[0].imag) if paired else tuple(sums)
+        shapes = jax.eval_shape(lanes, rows)
+        zeros = [jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in shapes]
+        sums = _fold(add, zeros, rows, numbers // (1 if narrow else width), padded)
+        return _from_paired_columns(sums, held) if narrow else tuple(sums)
 
     run = whole if groups is None else partial(into_slots, groups)
     sums = _per_platform(run, count * width)
