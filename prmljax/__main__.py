@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 
 import prmljax as pj
 
@@ -34,6 +35,12 @@ def _families() -> list[pj.ExponentialFamily]:
     ]
 
 
+def _draws(d: pj.ExponentialFamily) -> object:
+    """100,000 draws, in small batches, whose samplers compile sooner."""
+    batches = [d.sample(jax.random.key(seed), (1000,)) for seed in range(100)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+
 def _main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m prmljax", description=__doc__)
     parser.add_argument("--x64", action="store_true", help="check float64 instead of float32")
@@ -41,7 +48,7 @@ def _main(argv: list[str] | None = None) -> int:
 
     def check(d: pj.ExponentialFamily) -> pj.IdentityReport:
         with jax.enable_x64(x64):
-            return jax.device_get(pj.check_gradient_identity(d, jax.random.key(0)))
+            return jax.device_get(pj.check_gradient_identity(d, samples=_draws(d)))
 
     device, dtype = jax.devices()[0], "float64" if x64 else "float32"
     print(f"{device.device_kind} ({device.platform}), jax {jax.__version__}, {dtype}")

@@ -68,19 +68,29 @@ def _worst(error: Array, tolerance: Array) -> Array:
     return jnp.where(jnp.isnan(ratio), jnp.inf, ratio).max()
 
 
-@jax.jit(static_argnums=(0, 1))
-def _compare(layout: Layout, discrete: bool, d: ExponentialFamily, x: Any) -> IdentityReport:
+@jax.jit
+def _routes(d: ExponentialFamily, x: Any) -> tuple[Arrays, Arrays, Arrays]:
+    """In flattened form: η and u(x); ∇A and ∇²A; the closed-form mean and its Jacobian."""
+    layout, eta = d._layout(), d._flat_natural()
+
     def expected(eta: Array) -> Array:
         return layout.flatten(d.with_natural_params(layout.unflatten(eta)).mean_params, dual=True)
 
+    u = layout.flatten(d.sufficient_stats(x), dual=True)
+    closed = layout.flatten(d.mean_params, dual=True), jacobian(expected, eta)[1]
+    by_autodiff = gradient_and_hessian(d._flat_normalizer, eta)
+    return (eta, jnp.broadcast_to(u, (len(u), *eta.shape))), by_autodiff, closed
+
+
+@jax.jit
+def _compare(
+    discrete: bool, inputs: Arrays, by_autodiff: Arrays, closed: Arrays
+) -> tuple[Array, dict[str, Array]]:
+    """The mean of u(x), and the misses. Families with as many parameters share this code."""
+    (eta, u), (mean, covariance) = inputs, by_autodiff
+
     def product(a: Array, b: Array) -> Array:
         return jnp.einsum("n...i,n...j->...ij", a, b, precision=jax.lax.Precision.HIGHEST) / len(a)
-
-    eta = d._flat_natural()
-    mean, covariance = gradient_and_hessian(d._flat_normalizer, eta)
-    closed, closed_covariance = d.mean_params, jacobian(expected, eta)[1]
-    u = layout.flatten(d.sufficient_stats(x), dual=True)
-    u = jnp.broadcast_to(u, (len(u), *eta.shape))
 
     # Rounding: that of the values themselves, and that of η as the Hessian carries it over.
     eps, spread = _ROUNDINGS * epsilon(eta), jnp.sqrt(abs(diagonal(covariance)))
@@ -96,20 +106,23 @@ def _compare(layout: Layout, discrete: bool, d: ExponentialFamily, x: Any) -> Id
     reach, second = abs(z).max(0), product(z, z)
     mean_noise = spread * (math.sqrt(2 * level / n) + reach * level / (3 * n))
     variation = (product(z * z, z * z) - second**2).clip(0)
-    if discrete:  # a rare count may never have come up, and then its fourth moment is unseen
-        variation += jnp.maximum(1, 1 / outer(unit))
+    # A rare count may never have come up, and then its fourth moment is unseen.
+    variation += jnp.where(discrete, jnp.maximum(1, 1 / outer(unit)), 0)
     noise = jnp.sqrt(2 * level * variation / n) + (outer(reach) + 3) * level / n
     blur = outer(unit, rounding) + outer(rounding, unit)
 
-    misses = {
-        "mean, closed form": _worst(layout.flatten(closed, dual=True) - mean, rounding),
+    return drawn, {
+        "mean, closed form": _worst(closed[0] - mean, rounding),
         "mean, draws": _worst(drawn - mean, rounding + mean_noise),
-        "covariance, closed form": _worst(closed_covariance - covariance, covariance_rounding),
+        "covariance, closed form": _worst(closed[1] - covariance, covariance_rounding),
         "covariance, draws": _worst(second * outer(unit) - covariance, noise * outer(unit) + blur),
     }
-    once = layout.flatten(layout.unflatten(jnp.ones_like(eta)), dual=True)
-    routes = layout.unflatten(mean / once), tuple(closed), layout.unflatten(drawn / once)
-    return IdentityReport(*routes, misses, type(d).__name__)
+
+
+@jax.jit(static_argnums=0)
+def _as_mean_params(layout: Layout, vectors: list[Array]) -> list[Arrays]:
+    once = layout.flatten(layout.unflatten(jnp.ones_like(vectors[0])), dual=True)
+    return [layout.unflatten(x / once) for x in vectors]
 
 
 def check_gradient_identity(
@@ -144,4 +157,7 @@ def check_gradient_identity(
     if first.ndim != 1 + len(d.batch_shape) + len(event) or len(first) < 100:
         wanted = ("N ≥ 100", *d.batch_shape, *event)
         raise ValueError(f"samples must have shape {wanted}, but have shape {first.shape}")
-    return _compare(d._layout(), d._parts(d.support)[0].integer, d, x)
+    inputs, by_autodiff, closed = _routes(d, x)
+    drawn, misses = _compare(d._parts(d.support)[0].integer, inputs, by_autodiff, closed)
+    autodiff, formula, draws = _as_mean_params(d._layout(), [by_autodiff[0], closed[0], drawn])
+    return IdentityReport(autodiff, formula, draws, misses, type(d).__name__)

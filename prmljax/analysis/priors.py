@@ -52,7 +52,7 @@ def jeffreys_log_prior(make: Callable[[Any], ExponentialFamily], theta: Any) -> 
     """
     leaves, structure = jax.tree.flatten(theta, is_leaf=lambda x: isinstance(x, list))
     arrays = as_floats({f"theta[{i}]": leaf for i, leaf in enumerate(leaves)})
-    d = make(structure.unflatten(map(jnp.asarray, arrays)))
+    d = make(jax.tree.unflatten(structure, map(jnp.asarray, arrays)))
     if not isinstance(d, ExponentialFamily):
         raise TypeError(f"make must return an exponential family, not {type(d).__name__}")
     batch = d.batch_shape
@@ -65,6 +65,6 @@ def jeffreys_log_prior(make: Callable[[Any], ExponentialFamily], theta: Any) -> 
     # ∇²A(η) over to θ cancels as soon as a mean is far from 0.
     def divergence(step: Array) -> Array:
         moved = [x + change for x, change in zip(arrays, unravel(step), strict=True)]
-        return kl_divergence(d, make(structure.unflatten(moved)))
+        return kl_divergence(d, make(jax.tree.unflatten(structure, moved)))
 
     return half_log_det(cholesky(jax.jacfwd(jax.jacfwd(divergence))(origin)))

@@ -48,7 +48,7 @@ class ChanceModel(OneParameterModel[Beta, S]):
 
 
 @final
-class BernoulliModel(ChanceModel[Outcomes]):
+class BernoulliModel(ChanceModel[Outcomes], init=False):
     """Observations that are 0 or 1, with a Beta prior on their chance.
 
     >>> model = pj.BernoulliModel(pj.Beta(1.0, 1.0))
@@ -75,7 +75,7 @@ class BernoulliModel(ChanceModel[Outcomes]):
 
 
 @final
-class BinomialModel(ChanceModel[BinomialCounts]):
+class BinomialModel(ChanceModel[BinomialCounts], init=False):
     """Counts of successes out of `total_count` trials, with a Beta prior on their chance.
 
     >>> pj.BinomialModel(pj.Beta(1.0, 1.0)).update([3, 5], total_count=10).posterior()

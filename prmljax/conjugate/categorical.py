@@ -48,11 +48,11 @@ class ClassModel(ConjugateModel[Dirichlet, S]):
 @cache
 def _class_schema(classes: int) -> Schema:
     """One object for each size, since a schema is part of the key of compiled code."""
-    return Schema((("x", up_to(classes - 1)),))
+    return Schema((("x", up_to(classes - 1)),), coded=True)
 
 
 @final
-class CategoricalModel(ClassModel[ClassCounts]):
+class CategoricalModel(ClassModel[ClassCounts], init=False):
     """Class indices from 0 to K − 1, with a Dirichlet prior on their chances.
 
     >>> pj.CategoricalModel(pj.Dirichlet([1.0, 1.0, 1.0])).update([2, 0, 2]).posterior()
@@ -79,7 +79,7 @@ class CategoricalModel(ClassModel[ClassCounts]):
 
 
 @final
-class MultinomialModel(ClassModel[MultinomialCounts]):
+class MultinomialModel(ClassModel[MultinomialCounts], init=False):
     """Rows of K counts, of any totals, with a Dirichlet prior on the chances.
 
     >>> pj.MultinomialModel(pj.Dirichlet([1.0, 1.0])).update([[3, 1], [0, 5]]).posterior()

@@ -160,7 +160,13 @@ class ConjugateModel(Batched, Generic[P, S]):
         return self._observe((x,), weight, missing)
 
     def _update(
-        self, columns: tuple, weights: Numbers, groups: Numbers, num_groups: Any, missing: str
+        self,
+        columns: tuple,
+        weights: Numbers,
+        groups: Numbers,
+        num_groups: int | None,
+        missing: str,
+        single: bool = False,
     ) -> Self:
         table = Table.read(
             self._schema,
@@ -175,7 +181,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         )
         common_shape(model=self.batch_shape, data=table.rows.batch_shape)
         model, finite, narrow = _absorb(self._astype(table.rows.columns[0].dtype), table.rows)
-        table.verify(finite)
+        table.verify(finite, single)
         if narrow is not None:
             table.warn_if_blurred(narrow)
         return model
@@ -196,7 +202,7 @@ class ConjugateModel(Batched, Generic[P, S]):
                 )
             spread = jnp.broadcast_to if isinstance(array, jax.core.Tracer) else np.broadcast_to
             row.append(spread(array, (1, *self.batch_shape, *event)))
-        return self._update(tuple(row[:-1]), row[-1], None, None, missing)
+        return self._update(tuple(row[:-1]), row[-1], None, None, missing, single=True)
 
     def merge(self, other: Self) -> Self:
         """The data of both models, under this one's prior and known parameters."""

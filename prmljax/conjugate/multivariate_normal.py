@@ -187,7 +187,7 @@ class KnownMeanModel(ScatterModel[P]):
 
 
 @final
-class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart]):
+class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart], init=False):
     """Gaussian vectors of known mean `loc`, with a Wishart prior on their precision.
 
     >>> model = pj.MultivariateNormalPrecisionModel(pj.Wishart(3.0, jnp.eye(2)), loc=[0.0, 0.0])
@@ -199,7 +199,7 @@ class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart]):
 
 
 @final
-class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart]):
+class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart], init=False):
     """Gaussian vectors of known mean `loc`, with an inverse Wishart prior on their covariance.
 
     >>> model = pj.MultivariateNormalCovarianceModel.noninformative(loc=[0.0, 0.0])

@@ -135,7 +135,7 @@ class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
 
 
 @final
-class NormalPrecisionModel(SpreadModel[Gamma]):
+class NormalPrecisionModel(SpreadModel[Gamma], init=False):
     """Gaussian data of known mean `loc`, with a Gamma prior on their precision.
 
     >>> pj.NormalPrecisionModel(pj.Gamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
@@ -160,7 +160,7 @@ class NormalPrecisionModel(SpreadModel[Gamma]):
 
 
 @final
-class NormalVarianceModel(SpreadModel[InverseGamma]):
+class NormalVarianceModel(SpreadModel[InverseGamma], init=False):
     """Gaussian data of known mean `loc`, with an inverse Gamma prior on their variance.
 
     >>> pj.NormalVarianceModel(pj.InverseGamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -13,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.constraints import Constraint
-from prmljax.core.inputs import Numbers, Shape, as_shape, cast, is_traced, parameters
+from prmljax.core.inputs import Numbers, Shape, as_shape, cast, common_shape, is_traced, parameters
 from prmljax.core.pytree import Pytree
 from prmljax.numerics.elementary import nan_unless, trailing
 
@@ -73,7 +74,9 @@ class Batched(Pytree):
         """Build from computed parameters, which are broadcast. A bad one gives NaN on use."""
         ranks = {name: constraint.ndim for name, constraint in cls._constraints().items()}
         cuts = {name: x.ndim - ranks[name] for name, x in fields.items()}
-        batch = np.broadcast_shapes(*(x.shape[: cuts[name]] for name, x in fields.items()))
+        batch = common_shape(
+            **{name.lstrip("_"): x.shape[: cuts[name]] for name, x in fields.items()}
+        )
         return cls._of(
             **{
                 name: jnp.broadcast_to(x, batch + x.shape[cuts[name] :])
@@ -125,7 +128,11 @@ class Batched(Pytree):
         np.broadcast_to(False, batch)[tuple(map(concrete, items))]  # raises IndexError
 
         def pick(x: Array) -> Array:
-            whole_event = (slice(None),) * (x.ndim - len(batch))
+            if jnp.shape(x)[: len(batch)] != batch:
+                raise TypeError(
+                    f"to be indexed, every field must start with the batch shape {batch}"
+                )
+            whole_event = (slice(None),) * (jnp.ndim(x) - len(batch))
             return jnp.asarray(x).at[items + whole_event].get(mode="fill")
 
         return jax.tree.map(pick, self)
@@ -136,7 +143,10 @@ class Batched(Pytree):
         return (self[i] for i in range(self.batch_shape[0]))
 
     def _shown(self) -> dict[str, Any]:
-        return {name.lstrip("_"): x for name, x in self._fields().items() if x is not None}
+        """The stored fields, in the order of the constructor's arguments."""
+        stored = {name.lstrip("_"): x for name, x in self._fields().items() if x is not None}
+        order = inspect.signature(type(self).__init__).parameters
+        return {name: stored[name] for name in order if name in stored} | stored
 
     def __repr__(self) -> str:
         def show(x: Any) -> str:

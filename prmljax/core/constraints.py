@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -19,10 +19,13 @@ _TOLERANCE = 1e-4
 class Constraint(Pytree):
     """A set of scalars, vectors or matrices. `str` of it reads as a rule: "must be …"."""
 
-    ndim: eqx.AbstractVar[int]
-    """The number of trailing axes that make one element."""
-    integer: eqx.AbstractVar[bool]
-    """Whether the elements hold whole numbers only."""
+    if TYPE_CHECKING:  # a checker would take an AbstractVar for a constructor's argument
+
+        @property
+        def ndim(self) -> int: ...
+    else:
+        ndim: eqx.AbstractVar[int]  # the number of trailing axes that make one element
+        integer: eqx.AbstractVar[bool]  # whether the elements hold whole numbers only
 
     @abc.abstractmethod
     def contains(self, x: Any) -> Any:
@@ -42,7 +45,7 @@ class Interval(Constraint):
     integer: bool = eqx.field(static=True, default=False)
 
     @property
-    def ndim(self) -> int:  # type: ignore[override]
+    def ndim(self) -> int:
         return 0
 
     def contains(self, x: Any) -> Any:
@@ -92,12 +95,12 @@ class Each(Constraint):
     """How many axes come before the element's own."""
 
     @property
-    def ndim(self) -> int:  # type: ignore[override]
+    def ndim(self) -> int:
         return self.base.ndim + self.axes
 
     @property
-    def integer(self) -> bool:  # type: ignore[override]
-        return self.base.integer
+    def integer(self) -> bool:
+        return self.base.integer  # type: ignore[attr-defined]
 
     def contains(self, x: Any) -> Any:
         return self.base.contains(x).all(tuple(range(-self.axes, 0)))

@@ -1,7 +1,7 @@
 """What every distribution has."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
@@ -30,7 +30,12 @@ class Distribution(Batched):
     of event shapes.
     """
 
-    support: eqx.AbstractVar[Any]
+    if TYPE_CHECKING:  # a checker would take an AbstractVar for a constructor's argument
+
+        @property
+        def support(self) -> Any: ...
+    else:
+        support: eqx.AbstractVar[Any]
 
     @property
     def batch_shape(self) -> Shape:
@@ -94,7 +99,7 @@ class Distribution(Batched):
         if self.event_shape != other.event_shape:
             raise ValueError(f"event shapes differ: {self.event_shape} and {other.event_shape}")
 
-    def _require_same(self, other: Self, name: str) -> None:
+    def _require_same(self, other: "Distribution", name: str) -> None:
         """For a KL divergence that has a closed form only if a fixed parameter agrees."""
         ours, theirs = getattr(self, name), getattr(other, name)
         if not is_traced(ours, theirs):

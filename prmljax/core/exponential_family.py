@@ -112,11 +112,11 @@ class ExponentialFamily(Distribution):
     def _fisher(self) -> Array:
         return gradient_and_hessian(self._flat_normalizer, self._flat_natural())[1]
 
-    def _conjugate_log_normalizer(self, nu: Array, *chi: Array) -> Array | None:
+    def _conjugate_log_normalizer(self, nu: Array, *chi: Any, **_: Any) -> Array | None:
         """ln ∫ exp(ν (ηᵀχ − A(η))) dη, if it has a closed form."""
         return None
 
-    def _from_mean(self, *mu: Array) -> Self:
+    def _from_mean(self, *mu: Any, **_: Any) -> Self:
         layout = self._layout()
 
         def local(eta: Array, d: Self) -> tuple[Array, Array, Array]:

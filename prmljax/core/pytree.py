@@ -9,10 +9,14 @@ import equinox as eqx
 class Pytree(eqx.Module):
     """An immutable pytree. It hashes by identity, as `jax.jit(obj.method)` needs."""
 
+    def __init_subclass__(cls, init: bool = True) -> None:
+        """`init=False` tells type checkers that a class inherits its constructor."""
+        super().__init_subclass__()
+
     def __hash__(self) -> int:
         return id(self)
 
-    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+    def __eq__(self, other: object) -> bool:
         return self is other
 
     @classmethod

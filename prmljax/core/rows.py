@@ -22,11 +22,14 @@ class Schema(NamedTuple):
     """The name and the range of each column, `x` first."""
     relation: tuple[str, Callable[..., Any]] | None = None
     """A rule that ties `x` to the other columns, in words and as a test."""
+    coded: bool = False
+    """Whether `x` holds codes of classes, where −1 means missing, as it does for a group."""
 
     def skipped(self, columns: tuple, weights: Any, omit: bool) -> Any:
         """The rows that have no effect, whatever else they hold."""
         skip = False if weights is None else weights == 0
         if omit:
+            skip = skip | (columns[0] == -1) if self.coded else skip
             for (_, constraint), x in zip(self.columns, columns, strict=True):
                 skip = skip | (x != x).any(tuple(range(-constraint.ndim, 0)))
             skip = skip if weights is None else skip | (weights != weights)
@@ -72,18 +75,19 @@ class Rows(Pytree):
         return self._replace(groups=Groups.of(self.ids, self.num_groups))
 
     def ids_in_range(self) -> Array:
-        if self.ids is None:
+        ids, count = self.ids, self.num_groups
+        if ids is None or count is None:
             return jnp.array(True)
 
         def each() -> Array:
             skip = self.schema.skipped(self.columns, self.weights, self.omit)
-            return (skip | ((self.ids >= -self.omit) & (self.ids < self.num_groups))).all()
+            return (skip | ((ids >= -self.omit) & (ids < count))).all()
 
         if self.groups is None:
             return each()
-        return lax.cond(self.groups.sizes.sum() == len(self.ids), lambda: jnp.array(True), each)
+        return lax.cond(self.groups.sizes.sum() == len(ids), lambda: jnp.array(True), each)
 
-    def sum(self, term: Callable[..., tuple[Array, ...]], *table: Array) -> tuple[Total, ...]:
+    def sum(self, term: Callable[..., tuple], *table: Array) -> tuple[Total, ...]:
         """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.
 
         A skipped row comes with weight 0 and harmless values, and a bad one with NaN throughout.

@@ -141,11 +141,11 @@ class Table:
         skip = rows.schema.skipped(tuple(map(_host, rows.columns)), _host(rows.weights), rows.omit)
         return skip | (_host(rows.ids) == -1) if rows.omit and rows.ids is not None else skip
 
-    def verify(self, finite: Array) -> None:
+    def verify(self, finite: Array, single: bool = False) -> None:
         """Raise for the first bad row that is concrete.
 
         `finite` says whether the statistics came out finite. If they did, the rows are good,
-        and are not read again.
+        and are not read again. A `single` row is reported as `observe` was given it.
         """
         if not is_traced(finite) and finite:
             return
@@ -160,11 +160,17 @@ class Table:
         for column, words, ok in tests:
             name, values = self.names[column], self.given[column]
             if not is_traced(ok, skip, values):
-                values = np.asarray(values)
-                gap = np.isnan(values).any(tuple(range(np.ndim(ok), values.ndim)))
-                hint = "; pass missing='omit' to skip such rows"
-                require(name, words, ok | skip | ~gap, values, hint)
-                require(name, words, ok | skip, values)
+                ok, values = np.asarray(ok | skip), np.asarray(values)
+                if single:
+                    name, ok, values = name.removesuffix("s"), ok[0], values[0]
+                axes, dtype = tuple(range(ok.ndim, values.ndim)), rows.columns[0].dtype
+                huge = np.isfinite(values) & np.isinf(cast(values, dtype))
+                for cause, hint in (
+                    (np.isnan(values), "; pass missing='omit' to skip such rows"),
+                    (huge, f", which {dtype} cannot hold"),
+                ):
+                    require(name, words, ok | ~cause.any(axes), values, hint)
+                require(name, words, ok, values)
         if not is_traced(finite):
             raise ValueError(
                 f"the statistics of x overflow {rows.columns[0].dtype}; "

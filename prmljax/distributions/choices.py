@@ -1,7 +1,7 @@
 """What the categorical and the multinomial share: trials that each pick one of K classes."""
 
 import abc
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -58,7 +58,7 @@ class Choices(ClosedFormFamily):
     def _expected_counts(self) -> Array:
         return trailing(self._trials(), 1) * self._chances()[0]
 
-    def _check_comparable(self, other: Self) -> None:
+    def _check_comparable(self, other: Any) -> None:
         if self._classes != other._classes:
             raise ValueError(f"the numbers of classes differ: {self._classes} and {other._classes}")
 

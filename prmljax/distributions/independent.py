@@ -74,6 +74,14 @@ class Independent(Distribution):
     def mode(self) -> Any:
         return self.base.mode
 
+    @property
+    @guarded
+    def covariance(self) -> Array:
+        """The diagonal matrix, for a vector of scalars."""
+        if self.ndims != 1 or self.base.event_shape != ():
+            raise self._lacks("the covariance of anything but a vector of scalars")
+        return jnp.where(jnp.eye(self.event_shape[0], dtype=bool), self.variance[..., None], 0)
+
     @guarded
     def entropy(self) -> Array:
         return self.base.entropy().sum(self._axes)
@@ -81,7 +89,7 @@ class Independent(Distribution):
     def _log_prob(self, x: Any) -> Array:
         return jnp.sum(self.base.log_prob(x), self._axes)
 
-    def _check_comparable(self, other: Self) -> None:
+    def _check_comparable(self, other: Any) -> None:
         if type(self.base) is not type(other.base) or self.ndims != other.ndims:
             raise TypeError("kl_divergence needs two Independents of one family and one ndims")
         super()._check_comparable(other)

@@ -165,7 +165,7 @@ class MeanAndMatrix(WishartParameters):
 
 
 @final
-class NormalWishart(MeanAndMatrix):
+class NormalWishart(MeanAndMatrix, init=False):
     """N(μ | μ₀, (βΛ)⁻¹) W(Λ | W, ν) (PRML 2.157), over the pair (mean μ, precision Λ).
 
     `loc` is μ₀, `count` β, `df` ν and `scale` W.
@@ -193,7 +193,7 @@ class NormalWishart(MeanAndMatrix):
 
 
 @final
-class NormalInverseWishart(MeanAndMatrix):
+class NormalInverseWishart(MeanAndMatrix, init=False):
     """N(μ | μ₀, Σ / β) IW(Σ | Ψ, ν) (PRML 2.3.6), over the pair (mean μ, covariance Σ).
 
     `loc` is μ₀, `count` β, `df` ν and `scale` Ψ.

@@ -67,7 +67,8 @@ class MatrixFamily(WishartParameters):
 
     def _relative(self, factor: Array, base: Array) -> Array:
         """The triangular matrix that compares `factor` with `base`, in the sense of X^power."""
-        return matrices.solve_matrix(*(base, factor)[:: self._power])
+        divisor, dividend = (base, factor)[:: self._power]
+        return matrices.solve_matrix(divisor, dividend)
 
     def _mean_log_det(self) -> Array:
         return self._power * wishart.mean_log_det(self.df, self._dim) + 2 * self._half_log_det()
@@ -115,7 +116,7 @@ class MatrixFamily(WishartParameters):
 
 
 @final
-class Wishart(MatrixFamily):
+class Wishart(MatrixFamily, init=False):
     """W(Λ | W, ν) (PRML 2.155): `df` is any real ν > D − 1, and `scale` is W.
 
     η = (ν / 2, −W⁻¹ / 2) and u(Λ) = (ln det Λ, Λ).
@@ -164,7 +165,7 @@ class Wishart(MatrixFamily):
 
 
 @final
-class InverseWishart(MatrixFamily):
+class InverseWishart(MatrixFamily, init=False):
     """The law of Σ when Σ⁻¹ is a W(Ψ⁻¹, ν) (PRML 2.3.6): `df` is ν > D − 1, and `scale` is Ψ.
 
     η = (−ν / 2, −Ψ / 2) and u(Σ) = (ln det Σ, Σ⁻¹).

@@ -44,7 +44,7 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 @jax.custom_jvp
 def divide(x: ArrayLike, y: Array) -> Array:
     """x / y. JAX's own derivative forms y², which leaves float32 outside 1e±19."""
-    return x / y
+    return jnp.divide(x, y)
 
 
 @divide.defjvp

@@ -54,7 +54,8 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
     @integral.defjvp
     def integral_jvp(params: tuple, tangents: tuple) -> tuple[Array, Array]:
         value, *partials = total(with_partials, 1 + len(params), params)
-        return value, sum(p * t for p, t in zip(partials, tangents, strict=True))
+        first, *rest = (p * t for p, t in zip(partials, tangents, strict=True))
+        return value, sum(rest, first)
 
     return integral(*jnp.broadcast_arrays(*params))
 

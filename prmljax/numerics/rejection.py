@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_LANES = 32
+_LANES, _SMALL = 32, 4096
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
@@ -49,14 +49,15 @@ def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: 
     """Call `propose(u, v, *params)` on fresh uniforms until no element is rejected.
 
     `propose` gives (value, rejected). After one round over everything, the elements form rows of
-    up to 32, each with a bit mask of its rejections. A further round serves one element of each
-    row, so it costs 1/32 as much. The result has no derivative of its own.
+    32, each with a bit mask of its rejections. A further round serves one element of each
+    row, so it costs 1/32 as much. A small array just repeats whole rounds, and so compiles
+    `propose` once. The result has no derivative of its own.
     """
     params = tuple(jnp.broadcast_arrays(*lax.stop_gradient(params)))
     shape, size, wide = params[0].shape, params[0].size, params[0].dtype == jnp.float64
     if size == 0:
         return jnp.zeros_like(params[0])
-    seed, lanes = jax.random.bits(key, (2,), jnp.uint32), max(1, min(_LANES, size // 256))
+    seed, lanes = jax.random.bits(key, (2,), jnp.uint32), _LANES if size > _SMALL else 1
     flat = [jnp.pad(p.ravel(), (0, -size % lanes), constant_values=jnp.nan) for p in params]
     index = jnp.arange(len(flat[0]), dtype=jnp.uint32)
 
@@ -72,7 +73,10 @@ def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: 
         values = values.at[jnp.where(pending == 0, len(index), chosen)].set(value, mode="drop")
         return values, jnp.where(value == jnp.inf, pending, pending ^ bit), count + 1
 
-    values = attempt(index, jnp.uint32(0), *flat)
-    bits = ((values == jnp.inf).astype(jnp.uint32) << index % lanes).reshape(-1, lanes)
-    state = values, bits.sum(1, dtype=jnp.uint32), jnp.uint32(1)
+    if lanes == 1:
+        state = jnp.zeros_like(flat[0]), jnp.ones_like(index), jnp.uint32(0)
+    else:
+        values = attempt(index, jnp.uint32(0), *flat)
+        bits = ((values == jnp.inf).astype(jnp.uint32) << index % lanes).reshape(-1, lanes)
+        state = values, bits.sum(1, dtype=jnp.uint32), jnp.uint32(1)
     return lax.while_loop(lambda state: state[1].any(), retry, state)[0][:size].reshape(shape)

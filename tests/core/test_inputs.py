@@ -127,7 +127,23 @@ def test_observe_keeps_the_shape_and_the_dtype(x64):
         model.observe([1.0, 2.0])
 
 
-def test_a_parameter_that_float32_cannot_hold():
+def test_observe_names_its_own_arguments():
+    model = coin().broadcast_to(2)
+    with pytest.raises(ValueError, match=r"but x\[1\] is 2"):
+        model.observe([1, 2])
+    with pytest.raises(ValueError, match="weight must be non-negative"):
+        model.observe(1, weight=-1)
+
+
+def test_the_code_of_a_missing_class_can_be_omitted():
+    codes = pd.Series(["a", None, "c", "b", "a"], dtype="category").cat.codes
+    model = pj.CategoricalModel(pj.Dirichlet([1, 1, 1])).update(codes, missing="omit")
+    assert model.posterior().concentration.tolist() == [3, 2, 2]
+
+
+def test_a_number_that_float32_cannot_hold():
+    with pytest.raises(ValueError, match=r"x\[1\] is 1e.60, which float32 cannot hold"):
+        pj.NormalModel.noninformative().update([1, 1e60])
     with pytest.raises(ValueError, match="rate is 1e-60, which float32 cannot hold"):
         pj.Gamma(1, 1e-60)
 

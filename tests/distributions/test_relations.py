@@ -87,6 +87,7 @@ def test_marginals_of_a_dirichlet():
     "make",
     [
         lambda: pj.Dirichlet([1, 2, 3]),
+        lambda: pj.Independent(pj.Normal(0, [1, 2, 3])),
         lambda: pj.Multinomial(9, [0.2, 0.3, 0.5]),
         lambda: pj.DirichletMultinomial(9, [1, 2, 3]),
         lambda: pj.MultivariateStudentT(12, LOC, precision=MATRIX),
