@@ -92,8 +92,8 @@ def _peak_megabytes(call):
     return (max(samples) - samples[0]) / 1e6
 
 
-def measure(game, rounds=9, seconds_per_side=4.0):
-    """Sides take turns, so that a slow spell of the machine falls on all. Times are medians."""
+def measure(game, rounds=9, seconds_per_side=2.5):
+    """Sides take turns, so that a slow spell of the machine falls on all. Each keeps its best."""
     jax.clear_caches()
     first, errors, times = {}, {}, {name: [] for name in game.sides}
     for name, call in game.sides.items():
@@ -101,11 +101,13 @@ def measure(game, rounds=9, seconds_per_side=4.0):
         errors[name] = float(game.error(result))
     for _ in range(rounds):
         for name, call in game.sides.items():
-            if sum(times[name]) < seconds_per_side:
-                times[name].append(_timed(call)[0])
+            # Twice, since the first call follows another side's threads and cache.
+            for _ in range(2):
+                if sum(times[name]) < seconds_per_side:
+                    times[name].append(_timed(call)[0])
     return {
         name: Score(
-            float(np.median(times[name])) * game.scale.get(name, 1),
+            min(times[name]) * game.scale.get(name, 1),
             first[name],
             _peak_megabytes(call),
             errors[name],

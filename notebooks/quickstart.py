@@ -24,11 +24,14 @@ by_plane = {"groups": plane, "num_groups": len(tail_numbers), "missing": "omit"}
 print(f"{len(flights):,} flights by {len(tail_numbers):,} aircraft")
 
 # %% [markdown]
-# One `update` gives every aircraft's posterior. The priors are worth about 20 flights.
+# One `update` gathers every aircraft's statistics, and the fleet as a whole then sets the priors.
 
 # %%
-rates = pj.BernoulliModel(pj.Beta(5.0, 15.0)).update(late, **by_plane)
-delays = pj.NormalModel(pj.NormalGamma(7.0, 20.0, 10.0, 20_000.0)).update(delay, **by_plane)
+rates = pj.BernoulliModel.noninformative().update(late, **by_plane)
+delays = pj.NormalModel.noninformative().update(delay, **by_plane)
+rates = rates.with_prior(pj.empirical_bayes(rates).value)
+delays = delays.with_prior(pj.empirical_bayes(delays).value)
+print(f"Learned priors:\n  {rates.prior[0]}\n  {delays.prior[0]}")
 
 rate, mean_delay = rates.posterior(), delays.posterior().mean_marginal()
 table = pd.DataFrame({"flights": np.asarray(rates.count, int)}, index=tail_numbers)
@@ -52,7 +55,7 @@ for title, rows in ("Most punctual", best), ("Least punctual", worst):
 # The evidence says whether aircraft differ at all.
 
 # %%
-pooled = pj.BernoulliModel(pj.Beta(5.0, 15.0)).update(late.where(plane >= 0), missing="omit")
+pooled = pj.BernoulliModel(rates.prior[0]).update(late.where(plane >= 0), missing="omit")
 gain = rates.log_evidence().sum() - pooled.log_evidence()
 print(f"\nOne rate for each aircraft beats one for all by {gain:,.0f} nats of evidence.")
 

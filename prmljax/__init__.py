@@ -25,6 +25,7 @@ from prmljax.conjugate.normal import (
 from prmljax.conjugate.poisson import PoissonModel
 from prmljax.core.distribution import Distribution, kl_divergence
 from prmljax.core.exponential_family import ExponentialFamily
+from prmljax.core.result import Result
 from prmljax.distributions.bernoulli import Bernoulli
 from prmljax.distributions.beta import Beta
 from prmljax.distributions.beta_binomial import BetaBinomial
@@ -49,6 +50,10 @@ from prmljax.distributions.poisson import Poisson
 from prmljax.distributions.student_t import StudentT
 from prmljax.distributions.von_mises import VonMises
 from prmljax.distributions.wishart import InverseWishart, Wishart
+from prmljax.fitting.empirical_bayes import empirical_bayes
+from prmljax.fitting.minimize import maximum_likelihood, minimize, natural_gradient
+from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
+from prmljax.fitting.unconstrain import unconstrain
 
 __all__ = [
     "Bernoulli",
@@ -94,6 +99,8 @@ __all__ = [
     "NormalWishart",
     "Poisson",
     "PoissonModel",
+    "PowerSchedule",
+    "Result",
     "ScalePrior",
     "StudentT",
     "TotalVariance",
@@ -101,9 +108,15 @@ __all__ = [
     "Wishart",
     "check_gradient_identity",
     "constraints",
+    "empirical_bayes",
     "jeffreys_log_prior",
     "kl_divergence",
+    "maximum_likelihood",
+    "minimize",
+    "natural_gradient",
     "prob_best",
     "prob_greater",
+    "robbins_monro",
     "total_variance",
+    "unconstrain",
 ]

@@ -1,0 +1,22 @@
+"""What an iterative method returns."""
+
+from typing import Any, final
+
+from jax import Array
+
+from prmljax.core.pytree import Pytree
+
+
+@final
+class Result(Pytree):
+    """The outcome of an optimiser or a root finder."""
+
+    value: Any
+    """The solution, laid out as the starting point. After a NaN, the last good one."""
+    loss: Array
+    """The loss at `value`."""
+    converged: Array
+    steps: Array
+    """The number of steps that led to `value`."""
+    history: Any
+    """An entry for each step allowed, on axis 0. Those of steps not taken are NaN."""

@@ -1,0 +1,68 @@
+"""The prior that the data themselves favour (PRML 3.5)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.core.inputs import is_traced
+from prmljax.core.result import Result
+from prmljax.distributions.inverse_gamma import InverseGamma
+from prmljax.fitting.minimize import fit
+from prmljax.fitting.unconstrain import unconstrain
+from prmljax.numerics.elementary import share
+
+_VAGUE = {"alpha": 0.5, "beta": 0.5, "concentration": 0.5, "rate": 0, "count": 0, "df": 0}
+
+
+def _start(model: ConjugateModel, frozen: Sequence[str]) -> Any:
+    """A prior on the data's scale: a vague one, after a few of the largest member's rows."""
+    index = jnp.unravel_index(model.count.argmax(), model.batch_shape)
+    largest = jax.tree.map(lambda x: x[index], model)
+    limits = _VAGUE | ({"scale": 0} if isinstance(model._prior, InverseGamma) else {})
+    vague = largest._with_improper(**{k: v for k, v in limits.items() if k in vars(model._prior)})
+    few = vague.discount(share(jnp.minimum(largest.count, model._dim + 3), largest.count))
+    guess, _ = unconstrain(few.posterior(), frozen=frozen)
+    own, constrain = unconstrain(largest._prior, frozen=frozen)
+    # If those rows are too few, start from the model's own prior, or from raw parameters of 0.
+    spare = jax.tree.map(jnp.zeros_like, own) if model._improper else own
+    return constrain({k: jnp.where(few.is_proper(), guess[k], spare[k]) for k in own})
+
+
+@eqx.filter_jit
+def _learn(model: ConjugateModel, steps: int, frozen: Sequence[str], progress: bool) -> Result:
+    seen = (model.count > 0).sum().astype(model._dtype)
+
+    def loss(prior: Any) -> jax.Array:
+        return -model.with_prior(prior).log_evidence().sum() / seen
+
+    result = fit(loss, _start(model, frozen), None, steps, frozen, progress)
+    return result._replace(loss=result.loss * seen, history=result.history * seen)
+
+
+def empirical_bayes(
+    model: ConjugateModel, *, steps: int = 200, frozen: Sequence[str] = (), progress: bool = False
+) -> Result:
+    """The one prior, of the model's kind, under which its members have the most evidence.
+
+    `value` is that prior, and `loss` is minus the total log evidence. Only the statistics are
+    read. Parameters in `frozen` keep the values of the model's own prior. If the members differ
+    no more than chance would make them, the best prior is a point, and `value` is very narrow.
+
+    >>> hits = pj.BinomialModel.noninformative().update([[1, 9, 8, 2]], total_count=10)
+    >>> round(float(pj.empirical_bayes(hits).value.mean), 2)
+    0.5
+    """
+    if not isinstance(model, ConjugateModel):
+        raise TypeError(f"model must be a conjugate model, not {type(model).__name__}")
+    if frozen:
+        model._require_proper("parameters to freeze")
+    concrete = not is_traced(model.count)
+    members = int((np.asarray(model.count) != 0).sum()) if concrete else model.count.size
+    if members < 2:
+        raise ValueError(f"learning a prior needs two members with data, but there are {members}")
+    return _learn(model, steps, frozen, progress)

@@ -1,0 +1,215 @@
+"""Gradient descent on pytrees that hold distributions."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from prmljax.core.constraints import nonnegative
+from prmljax.core.distribution import Distribution
+from prmljax.core.exponential_family import ExponentialFamily
+from prmljax.core.inputs import Numbers, evaluate, is_traced, parameters, require
+from prmljax.core.result import Result
+from prmljax.core.univariate import Symmetric
+from prmljax.distributions.elliptical import Elliptical
+from prmljax.distributions.normal_gamma import NormalGamma
+from prmljax.distributions.normal_wishart import MeanAndMatrix
+from prmljax.fitting.descent import Problem, descend
+from prmljax.fitting.unconstrain import Leaf, Raw, leaves_of, unconstrain
+from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.matrices import cholesky, diagonal, solve_gram, square_norm
+
+
+def _unit(leaf: Leaf) -> Array | float:
+    """The distance over which a parameter matters: a location's spread, and otherwise 1."""
+    d = leaf.owner
+    if leaf.path.rpartition(".")[2] != "loc":
+        return 1.0
+    d = d.mean_marginal() if isinstance(d, NormalGamma | MeanAndMatrix) else d
+    if isinstance(d, Elliptical):
+        return jnp.sqrt(square_norm(d.scale_tril))
+    return d.scale if isinstance(d, Symmetric) else 1.0
+
+
+def fit(
+    loss: Callable[[Any], Array],
+    init: Any,
+    optimizer: optax.GradientTransformation | None,
+    steps: int,
+    frozen: Sequence[str],
+    progress: bool,
+    estimate: Callable[[Any, Array], Array] | None = None,
+) -> Result:
+    """`descend` in the unconstrained space of `init`."""
+    start, constrain = unconstrain(init, frozen=frozen)
+    if optimizer is None and estimate is not None:
+        optimizer = _annealed_adam(steps)
+
+    def units(raw: Raw) -> Raw:
+        leaves = (leaf for leaf in leaves_of(constrain(raw)) if leaf.path in raw)
+        return {leaf.path: _unit(leaf) * jnp.ones_like(raw[leaf.path]) for leaf in leaves}
+
+    noisy = None if estimate is None else lambda raw, step: estimate(constrain(raw), step)
+    problem = Problem(lambda raw: loss(constrain(raw)), units, noisy)
+    result = descend(problem, start, optimizer, steps, progress)
+    return result._replace(value=constrain(result.value))
+
+
+@cache
+def _annealed_adam(steps: int) -> optax.GradientTransformation:
+    return optax.adam(optax.cosine_decay_schedule(0.1, max(steps, 1)))
+
+
+_compiled_fit = eqx.filter_jit(fit)
+
+
+def _with_array_floats(tree: Any) -> Any:
+    """Python floats as arrays, so that their values are no part of the compiled code."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, tree)
+
+
+def minimize(
+    loss: Callable[[Any], Array],
+    init: Any,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 1000,
+    frozen: Sequence[str] = (),
+    progress: bool = False,
+) -> Result:
+    """Minimise `loss(obj)` over pytrees like `init`, keeping every distribution in it valid.
+
+    Args:
+        loss: Gives one number.
+        init: Any pytree. `unconstrain` says what in it is free.
+        optimizer: Any Optax optimiser; L-BFGS by default.
+        steps: The most steps to take. The loop ends sooner once nothing changes.
+        frozen: Paths of parameters to hold fixed, such as `("head.df",)`.
+        progress: Whether to show a progress bar.
+
+    >>> result = pj.minimize(lambda d: pj.kl_divergence(pj.Gamma(3.0, 2.0), d), pj.Gamma(1.0, 1.0))
+    >>> bool(result.converged), round(float(result.value.concentration), 2)
+    (True, 3.0)
+    """
+    return _compiled_fit(loss, _with_array_floats(init), optimizer, steps, frozen, progress)
+
+
+@eqx.filter_jit
+def _likelihood_fit(
+    init: Distribution, x: Any, weights: Array, batch_size: int | None, key: Any, *settings: Any
+) -> Result:
+    def mean_loss(d: Distribution, x: Any, weights: Array) -> Array:
+        log_prob = d.log_prob(x)
+        shares = trailing(weights, log_prob.ndim - 1)
+        return -(shares * jnp.where(shares == 0, 0, log_prob)).mean(0).sum()
+
+    def estimate(d: Distribution, step: Array) -> Array:
+        rows = jax.random.randint(
+            jax.random.fold_in(key, step), (batch_size or 0,), 0, len(weights)
+        )
+        return mean_loss(d, *jax.tree.map(lambda column: column[rows], (x, weights)))
+
+    # A row of weight 0 may hold anything, so it gets the values of a row that counts.
+    x = jax.tree.map(
+        lambda part: jnp.where(trailing(weights == 0, part.ndim - 1), part[weights.argmax()], part),
+        x,
+    )
+    weights = nan_unless(nonnegative.contains(weights), weights) / weights.mean()
+    optimizer, steps, frozen, progress = settings
+    noisy = estimate if batch_size else None
+    return fit(lambda d: mean_loss(d, x, weights), init, optimizer, steps, frozen, progress, noisy)
+
+
+def maximum_likelihood(
+    init: Distribution,
+    x: Numbers,
+    *,
+    weights: Numbers = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 1000,
+    frozen: Sequence[str] = (),
+    progress: bool = False,
+) -> Result:
+    """`minimize` the mean negative log-likelihood of the rows `x`, `(N, *batch, *event)`.
+
+    `weights` has one non-negative number for each row. With `batch_size`, each step draws that
+    many rows with `key`, every step is taken, and the default optimiser is an annealed Adam.
+
+    >>> result = pj.maximum_likelihood(pj.Poisson(1.0), [2, 3, 7])
+    >>> round(float(result.value.rate), 3)
+    4.0
+    """
+    if not isinstance(init, Distribution):
+        raise TypeError(f"init must be a distribution, not {type(init).__name__}; see `minimize`")
+    if batch_size is not None and (key is None or batch_size < 1):
+        raise ValueError("a minibatch needs a positive batch_size and a key")
+    init, x = _with_array_floats(init)._with_value(x)
+    parts, events = init._parts(x), init._parts(init.event_shape)
+    for part, event in zip(parts, events, strict=True):
+        if part.ndim != 1 + len(init.batch_shape) + len(event) or not len(part):
+            wanted = ("N ≥ 1", *init.batch_shape, *event)
+            raise ValueError(f"x must have shape {wanted}, but has shape {part.shape}")
+    rows = len(parts[0])
+    given = np.ones(rows, bool) if weights is None else weights
+    (checked,) = parameters(init._dtype, weights=(given, nonnegative))
+    if checked.shape != (rows,):
+        raise ValueError(f"weights has shape {checked.shape}, but x has {rows} rows")
+    if weights is None or not is_traced(weights):
+        unused = np.asarray(given) == 0
+        if unused.all():
+            raise ValueError("every weight is 0, so there is nothing to fit")
+        for part, support in zip(parts, init._parts(init.support), strict=True):
+            if not is_traced(part, support):
+                ok = np.asarray(evaluate(support.contains, np.asarray(part)))
+                require("x", support, (ok.T | unused).T, part)
+    settings = optimizer, steps, frozen, progress
+    return _likelihood_fit(init, x, checked.astype(init._dtype), batch_size, key, *settings)
+
+
+@eqx.filter_jit
+def _natural_descent(
+    loss: Callable[[Any], Array], init: ExponentialFamily, rate: Any, steps: int, progress: bool
+) -> Result:
+    def member(eta: Array) -> Any:
+        return init.with_natural_params(init._layout().unflatten(eta))
+
+    def units(eta: Array) -> Array:
+        return diagonal(member(eta).fisher_information()) ** -0.5
+
+    def precondition(gradient: Array, eta: Any) -> Array:
+        return solve_gram(cholesky(member(eta).fisher_information()), gradient)
+
+    optimizer = optax.chain(optax.stateless(precondition), optax.sgd(rate))
+    problem = Problem(lambda eta: loss(member(eta)), units)
+    result = descend(problem, init._flat_natural(), optimizer, steps, progress)
+    return result._replace(value=member(result.value))
+
+
+def natural_gradient(
+    loss: Callable[[Any], Array],
+    init: ExponentialFamily,
+    *,
+    learning_rate: Any,
+    steps: int,
+    progress: bool = False,
+) -> Result:
+    """Descend `loss(d)` by η ← η − `learning_rate` × F⁻¹ ∇loss, with F the Fisher information.
+
+    `learning_rate` is a number or an Optax schedule. A step out of the family ends the loop.
+
+    >>> loss = lambda d: pj.kl_divergence(d, pj.Gamma(3.0, 2.0))
+    >>> result = pj.natural_gradient(loss, pj.Gamma(1.0, 1.0), learning_rate=1.0, steps=1)
+    >>> round(float(result.value.concentration), 3)
+    3.0
+    """
+    if not isinstance(init, ExponentialFamily):
+        raise TypeError(f"{type(init).__name__} is not an exponential family")
+    return _natural_descent(loss, *_with_array_floats((init, learning_rate)), steps, progress)

@@ -1,0 +1,78 @@
+"""Priors learned from the statistics."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+import prmljax as pj
+from tests.registry.families import each
+from tests.registry.models import MODELS
+
+pytestmark = pytest.mark.logic
+GROUPS, ROWS = 300, 10
+
+
+@each(MODELS)
+def test_no_nearby_prior_has_more_evidence(case):
+    """Each group's rows come from its own parameter, by way of the one-step predictives."""
+    others = {name: 3 for name in case.rows() if name != "x"}
+    sizes = {"total_count": 3} if case.cls is pj.MultinomialModel else others
+
+    def step(model, key):
+        return model.observe(model.predictive(**sizes).sample(key), **others), None
+
+    truth = case.make().broadcast_to(GROUPS)
+    model = jax.lax.scan(step, truth, jax.random.split(jax.random.key(0), ROWS))[0]
+    vague = case.cls.noninformative(**case.noninformative or case.known)
+    result = pj.empirical_bayes(vague.merge(model))
+    assert result.converged
+    assert result.value.batch_shape == ()
+    raw, constrain = pj.unconstrain(result.value)
+    evidence = jax.jit(lambda raw: model.with_prior(constrain(raw)).log_evidence().sum())
+    best, rng = evidence(raw), np.random.default_rng(0)
+    np.testing.assert_allclose(best, -result.loss, rtol=1e-5)
+    assert 0 < best - model.log_evidence().sum() < 15
+    for _ in range(20):
+        assert evidence(jax.tree.map(lambda x: x + 0.05 * rng.normal(size=x.shape), raw)) < best
+
+
+def test_the_beta_binomial_agrees_with_scipy():
+    rng = np.random.default_rng(0)
+    n = rng.integers(1, 60, 70)
+    k = rng.binomial(n, rng.beta(2.3, 14, 70))
+    model = pj.BinomialModel(pj.Beta(1, 1)).update(k[None], total_count=n[None])
+    best = optimize.minimize(
+        lambda t: -stats.betabinom.logpmf(k, n, *np.exp(t)).sum(),
+        [0, 0],
+        method="Nelder-Mead",
+        tol=1e-9,
+    )
+    prior = pj.empirical_bayes(model).value
+    np.testing.assert_allclose([prior.alpha, prior.beta], np.exp(best.x), rtol=2e-4)
+    assert pj.empirical_bayes(model, frozen=("alpha",)).value.alpha == 1
+
+
+def test_gaussian_means_far_from_the_prior_and_their_derivative():
+    """With a row a group, the best prior has their mean, and their variance less the noise's."""
+    x = np.random.default_rng(0).normal(1e4, 300, (1, 200)).astype(np.float32)
+
+    def learned(x):
+        prior = pj.empirical_bayes(pj.NormalMeanModel(pj.Normal(0, 1), 100).update(x)).value
+        return prior.variance, prior.loc
+
+    (variance, loc), slope = jax.jit(jax.value_and_grad(learned, has_aux=True))(x)
+    np.testing.assert_allclose([loc, variance], [x.mean(), x.var() - 1e4], rtol=1e-4)
+    np.testing.assert_allclose(slope, (x - x.mean()) / 100, atol=5e-3)
+
+
+def test_members_that_do_not_differ_give_a_narrow_prior():
+    model = pj.BinomialModel.noninformative().update(np.full((1, 70), 10), total_count=40)
+    result = pj.empirical_bayes(model)
+    np.testing.assert_allclose(result.value.mean, 0.25, rtol=1e-3)
+    np.testing.assert_allclose(-result.loss, 70 * stats.binom.logpmf(10, 40, 0.25), rtol=1e-4)
+
+
+def test_one_member_is_too_few():
+    with pytest.raises(ValueError, match="needs two members with data, but there are 1"):
+        pj.empirical_bayes(pj.BernoulliModel.noninformative().update([1], groups=[0], num_groups=5))
