@@ -212,4 +212,5 @@ def natural_gradient(
     """
     if not isinstance(init, ExponentialFamily):
         raise TypeError(f"{type(init).__name__} is not an exponential family")
-    return _natural_descent(loss, *_with_array_floats((init, learning_rate)), steps, progress)
+    init, rate = _with_array_floats((init, learning_rate))
+    return _natural_descent(loss, init, rate, steps, progress)

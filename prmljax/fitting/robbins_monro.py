@@ -84,9 +84,10 @@ def _iterate(
     def step(state: tuple, at: tuple[Array, Any]) -> tuple[tuple, Any]:
         (theta, mean, residual, taken), (n, x) = state, at
         observed = observe(whole(theta), x)
-        if jax.tree.structure(observed) != structure:
+        seen, layout = jax.tree.flatten(observed)
+        if layout != structure:  # type: ignore[operator]
             raise ValueError(f"observe must return the structure of init, {structure}")
-        z = [jnp.asarray(v, t.dtype) for v, t in zip(jax.tree.leaves(observed), start, strict=True)]
+        z = [jnp.asarray(v, t.dtype) for v, t in zip(seen, start, strict=True)]
         order = n.astype(start[0].dtype)
         size = jnp.asarray(schedule(order))
         theta = [t.plus(-size.astype(v.dtype) * v) for t, v in zip(theta, z, strict=True)]

@@ -52,18 +52,19 @@ def test_the_inverse_mean_map_differentiates(case, x64):
 @pytest.mark.logic
 @every_family
 def test_the_fisher_information_is_the_curvature_of_kl(case, x64):
-    d, step = case.make(), 1e-7
+    d, step = case.make(), 1e-5
     end = case.cls(**case.others).natural_params
     way = jax.tree.map(np.subtract, end, d.natural_params)
-    moved = jax.tree.map(lambda eta, way: eta + step * way, d.natural_params, way)
     flat = np.concatenate(
         [x[:, *np.tril_indices(2)] if x.ndim == 3 else x.reshape(3, -1) for x in way], axis=1
     )
     fisher = d.fisher_information()
     assert (np.linalg.eigvalsh(fisher) > 0).all()
-    kl = pj.kl_divergence(d, d.with_natural_params(moved))
+    pairs = list(zip(d.natural_params, way, strict=True))
+    moved = (d.with_natural_params([eta + s * way for eta, way in pairs]) for s in (step, -step))
+    kl = sum(pj.kl_divergence(d, other) for other in moved)
     np.testing.assert_allclose(
-        np.einsum("bi,bij,bj->b", flat, fisher, flat), 2 * kl / step**2, rtol=2e-4
+        np.einsum("bi,bij,bj->b", flat, fisher, flat), kl / step**2, rtol=2e-4
     )
 
 
