@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.pytree import Pytree
-from prmljax.numerics.matrices import cholesky, diagonal, identity_like, outer
+from prmljax.numerics.matrices import cholesky, diagonal, every_entry, identity_like, outer
 
 _TOLERANCE = 1e-4
 """How far from 1 a sum of proportions, and how far from symmetric a correlation, may be."""
@@ -26,6 +26,10 @@ class Constraint(Pytree):
     else:
         ndim: eqx.AbstractVar[int]  # the number of trailing axes that make one element
         integer: eqx.AbstractVar[bool]  # whether the elements hold whole numbers only
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape can hold elements at all."""
+        return len(shape) >= self.ndim and 0 not in shape[len(shape) - self.ndim :]
 
     @abc.abstractmethod
     def contains(self, x: Any) -> Any:
@@ -161,18 +165,23 @@ class _Matrices(Constraint):
     ndim = 2
     integer = False
 
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        return super()._fits(shape) and shape[-1] == shape[-2]
+
     def _inner_point(self, x: Array) -> Array:
         return identity_like(x)
+
+
+def is_symmetric(x: Array) -> Array:
+    x = jax.lax.stop_gradient(x)
+    return every_entry(abs(x - x.mT) <= _TOLERANCE * outer(jnp.sqrt(diagonal(x))))
 
 
 class _PositiveDefinite(_Matrices):
     @jax.jit
     def contains(self, x: Any) -> Any:
-        if x.shape[-1] != x.shape[-2]:
-            return jnp.zeros(x.shape[:-2], bool)
-        x = jax.lax.stop_gradient(x)
-        balanced = abs(x - x.mT) <= _TOLERANCE * outer(jnp.sqrt(diagonal(x)))
-        return (balanced & jnp.isfinite(cholesky(x))).all((-2, -1))
+        # A pivot that fails spreads its NaN to the last one.
+        return is_symmetric(x) & jnp.isfinite(cholesky(x)[..., -1, -1])
 
     def __str__(self) -> str:
         return "a symmetric, positive definite matrix"
@@ -181,11 +190,9 @@ class _PositiveDefinite(_Matrices):
 class _LowerCholesky(_Matrices):
     @jax.jit
     def contains(self, x: Any) -> Any:
-        if x.shape[-1] != x.shape[-2]:
-            return jnp.zeros(x.shape[:-2], bool)
         row, column = jnp.indices(x.shape[-2:])
         placed = jnp.where(row == column, x > 0, (row > column) | (x == 0))
-        return (placed & jnp.isfinite(x)).all((-2, -1))
+        return every_entry(placed & jnp.isfinite(x))
 
     def __str__(self) -> str:
         return "a square, lower triangular matrix with a positive diagonal"

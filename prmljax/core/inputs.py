@@ -105,7 +105,7 @@ def require(name: str, rule: object, ok: Any, values: Any, hint: str = "") -> No
 
 def check(name: str, x: Any, constraint: Constraint, given: Numbers = None) -> None:
     """Require `x` to meet a constraint. `given` is what the user passed, before any cast."""
-    if x.ndim < constraint.ndim or 0 in x.shape[x.ndim - constraint.ndim :]:
+    if not constraint._fits(x.shape):
         raise ValueError(f"{name} must be {constraint}, but has shape {x.shape}")
     if not is_traced(x, constraint):
         with np.errstate(all="ignore"):

@@ -1,11 +1,18 @@
 """Families whose matrix parameter is stored as its Cholesky factor."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, parameter
-from prmljax.core.constraints import Constraint, lower_cholesky, positive_definite, real_vector
+from prmljax.core.constraints import (
+    Constraint,
+    is_symmetric,
+    lower_cholesky,
+    positive_definite,
+    real_vector,
+)
 from prmljax.core.inputs import Numbers, as_floats, check, exactly_one
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import cholesky, cholesky_of_inverse, half_log_det
@@ -20,10 +27,13 @@ def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Number
     array = as_floats({name: matrix} | others, *dtypes)[0]
     rule: Constraint = lower_cholesky if name == "scale_tril" else positive_definite
     check(name, array, rule, matrix)
-    if name == "scale_tril":
-        return array
-    factor = cholesky_of_inverse(array) if name == "precision" else cholesky(array)
-    return jnp.tril(nan_unless(trailing(rule.contains(array), 2), factor))
+    return array if name == "scale_tril" else _factorize(array, name == "precision")
+
+
+@jax.jit(static_argnums=1)
+def _factorize(matrix: Array, inverse: bool) -> Array:
+    matrix = nan_unless(trailing(is_symmetric(matrix), 2), matrix)
+    return cholesky_of_inverse(matrix) if inverse else cholesky(matrix)
 
 
 class Factored(Batched):

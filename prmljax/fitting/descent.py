@@ -97,7 +97,8 @@ def _loop(problem: Problem, start: Any, optimizer: Any, steps: int, progress: bo
     bar, estimate = Progress(steps), problem.estimate
 
     def running(s: _State) -> Array:
-        settled = s.converged() & (s.stalled >= _PATIENCE) & (estimate is None)
+        exhausted = s.slope <= 4 * epsilon(s.loss) * abs(s.loss)
+        settled = s.converged() & (exhausted | (s.stalled >= _PATIENCE)) & (estimate is None)
         return s.healthy & (s.steps < steps) & ~settled
 
     def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:

@@ -6,6 +6,8 @@ A factor is lower triangular, and what lies above its diagonal is never read.
 """
 
 import math
+import operator
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +61,13 @@ def square_norm(x: Array) -> Array:
         return (x * x).sum(-1)
     first, *rest = jnp.unstack(x * x, axis=-1)
     return sum(rest, first)
+
+
+def every_entry(mask: Array) -> Array:
+    """Whether all of each matrix is true."""
+    if mask.shape[-1] > _UNROLLED:
+        return mask.all((-2, -1))
+    return reduce(operator.and_, (mask[..., i, j] for i, j in np.ndindex(mask.shape[-2:])))
 
 
 def below_diagonal_norm(a: Array) -> Array:

@@ -41,7 +41,7 @@ def stirling(x: Array) -> Array:
     steps, numbers, small, low, r = _shift(x)
     series = r * polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(numbers, 1)], r * r)
     product = math.prod(((low + j) * r for j in range(1, steps)), start=math.exp(steps))
-    return series + jnp.where(small, (low + 0.5) * jnp.log(1 + steps / low) - jnp.log(product), 0)
+    return series - jnp.where(small, (low + 0.5) * jnp.log(low * r) + jnp.log(product), 0)
 
 
 @jax.jit

@@ -228,7 +228,7 @@ def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool)
 
         shapes = jax.eval_shape(lanes, rows)
         zeros = [jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in shapes]
-        sums = _fold(add, zeros, rows, numbers // (1 if narrow else width), padded)
+        sums = _fold(add, zeros, rows, numbers // (math.isqrt(width) if narrow else width), padded)
         return _from_paired_columns(sums, held) if narrow else tuple(sums)
 
     run = whole if groups is None else partial(into_slots, groups)

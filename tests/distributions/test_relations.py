@@ -139,3 +139,8 @@ def test_a_gradient_step_keeps_a_factor_triangular():
 def test_bad_matrices_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         pj.MultivariateNormal(LOC, **arguments)
+
+
+def test_a_traced_matrix_of_the_wrong_shape_raises():
+    with pytest.raises(ValueError, match=r"but has shape \(2, 3\)"):
+        jax.jit(pj.MultivariateNormal)(LOC, np.ones((2, 3)))
