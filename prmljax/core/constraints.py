@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.pytree import Pytree
-from prmljax.numerics.matrices import cholesky, diagonal, every_entry, identity_like, outer
+from prmljax.numerics.matrices import all_entries, cholesky, identity_like
 
 _TOLERANCE = 1e-4
 """How far from 1 a sum of proportions, and how far from symmetric a correlation, may be."""
@@ -173,8 +173,10 @@ class _Matrices(Constraint):
 
 
 def is_symmetric(x: Array) -> Array:
-    x = jax.lax.stop_gradient(x)
-    return every_entry(abs(x - x.mT) <= _TOLERANCE * outer(jnp.sqrt(diagonal(x))))
+    def balanced(below: Array, above: Array, row: Array, column: Array, _: Any) -> Array:
+        return abs(below - above) <= _TOLERANCE * jnp.sqrt(row) * jnp.sqrt(column)
+
+    return all_entries(balanced, jax.lax.stop_gradient(x))
 
 
 class _PositiveDefinite(_Matrices):
@@ -190,9 +192,10 @@ class _PositiveDefinite(_Matrices):
 class _LowerCholesky(_Matrices):
     @jax.jit
     def contains(self, x: Any) -> Any:
-        row, column = jnp.indices(x.shape[-2:])
-        placed = jnp.where(row == column, x > 0, (row > column) | (x == 0))
-        return every_entry(placed & jnp.isfinite(x))
+        def placed(below: Array, above: Array, _row: Array, _column: Array, same: Any) -> Array:
+            return jnp.isfinite(below) & jnp.where(same, below > 0, above == 0)
+
+        return all_entries(placed, x)
 
     def __str__(self) -> str:
         return "a square, lower triangular matrix with a positive diagonal"

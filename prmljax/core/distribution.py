@@ -1,5 +1,6 @@
 """What every distribution has."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,7 @@ from prmljax.core.inputs import (
     require,
 )
 from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.matrices import sum_last
 
 
 class Distribution(Batched):
@@ -153,17 +155,28 @@ class Distribution(Batched):
         return _sample(self, key, as_shape(shape))
 
 
+@jax.custom_jvp
+def _tainted(d: Distribution, ok: Array) -> Distribution:
+    """`d`, with NaN derivatives where not `ok`. Unlike `_spoiled`, it costs the value nothing."""
+    return d
+
+
+@_tainted.defjvp
+def _tainted_jvp(primals: tuple, tangents: tuple) -> tuple[Distribution, Distribution]:
+    return primals[0]._spoiled(primals[1]), tangents[0]._spoiled(primals[1])
+
+
 def restricted(log_density: Callable[[Any, Any], Array], d: Distribution, x: Any) -> Array:
     """`log_density(d, x)`, but −inf off the support, and NaN at NaN or with bad parameters."""
     ok = d._valid()
-    d = d._spoiled(ok)
+    d = _tainted(d, ok)
     inside, size, parts = jnp.ones_like(ok), jnp.zeros((), d._dtype), []
     support: Constraint
     for support, part in zip(d._parts(d.support), d._parts(x), strict=True):
         has = support.contains(part)
         parts.append(jnp.where(trailing(has, support.ndim), part, support._inner_point(part)))
         inside &= has
-        size += abs(part).sum(tuple(range(-support.ndim, 0)))
+        size += functools.reduce(lambda x, _: sum_last(x), range(support.ndim), abs(part))
     value, ok = jnp.where(inside, log_density(d, d._whole(parts)), -jnp.inf), ok & ~jnp.isnan(size)
     # Adding `size` takes the NaN to the derivative in x, which the masks would otherwise zero.
     return nan_unless(ok, jnp.where(ok, value, size + value))

@@ -14,7 +14,6 @@ from prmljax.core.constraints import (
     real_vector,
 )
 from prmljax.core.inputs import Numbers, as_floats, check, exactly_one
-from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import cholesky, cholesky_of_inverse, half_log_det
 
 
@@ -32,8 +31,7 @@ def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Number
 
 @jax.jit(static_argnums=1)
 def _factorize(matrix: Array, inverse: bool) -> Array:
-    matrix = nan_unless(trailing(is_symmetric(matrix), 2), matrix)
-    return cholesky_of_inverse(matrix) if inverse else cholesky(matrix)
+    return (cholesky_of_inverse if inverse else cholesky)(matrix, is_symmetric(matrix))
 
 
 class Factored(Batched):

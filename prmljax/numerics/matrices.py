@@ -7,6 +7,7 @@ A factor is lower triangular, and what lies above its diagonal is never read.
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
 
 import jax
@@ -56,18 +57,26 @@ def diagonal(a: Array) -> Array:
     return jnp.diagonal(a, axis1=-2, axis2=-1)
 
 
-def square_norm(x: Array) -> Array:
+def sum_last(x: Array) -> Array:
     if not 0 < x.shape[-1] <= _UNROLLED:
-        return (x * x).sum(-1)
-    first, *rest = jnp.unstack(x * x, axis=-1)
-    return sum(rest, first)
+        return x.sum(-1)
+    return reduce(operator.add, jnp.unstack(x, axis=-1))
 
 
-def every_entry(mask: Array) -> Array:
-    """Whether all of each matrix is true."""
-    if mask.shape[-1] > _UNROLLED:
-        return mask.all((-2, -1))
-    return reduce(operator.and_, (mask[..., i, j] for i, j in np.ndindex(mask.shape[-2:])))
+def square_norm(x: Array) -> Array:
+    return sum_last(x * x)
+
+
+def all_entries(test: Callable[..., Array], a: Array) -> Array:
+    """Whether `test(aᵢⱼ, aⱼᵢ, aᵢᵢ, aⱼⱼ, i == j)` holds throughout the lower triangle."""
+    size = a.shape[-1]
+    if size > _UNROLLED:
+        own = diagonal(a)
+        holds = test(a, a.mT, own[..., None], own[..., None, :], np.eye(size, dtype=bool))
+        return (holds | ~np.tri(size, dtype=bool)).all((-2, -1))
+    pairs = zip(*np.tril_indices(size), strict=True)
+    each = (test(a[..., i, j], a[..., j, i], a[..., i, i], a[..., j, j], i == j) for i, j in pairs)
+    return reduce(operator.and_, each)
 
 
 def below_diagonal_norm(a: Array) -> Array:
@@ -88,18 +97,20 @@ def identity_like(a: Array) -> Array:
 
 
 @jax.jit
-def cholesky(a: Array) -> Array:
-    """The factor of the symmetric part of `a`. It holds NaN unless that is positive definite."""
+def cholesky(a: Array, ok: Array | bool = True) -> Array:
+    """The factor of the symmetric part of `a`. It has NaN unless that is definite, and `ok`."""
     size = a.shape[-1]
     if size > _UNROLLED:
-        return jnp.linalg.cholesky(a)
+        return jnp.linalg.cholesky(nan_unless(trailing(jnp.asarray(ok), 2), a))
     rows: list[list[Array]] = []
     for i in range(size):
         row: list[Array] = []
         rows.append(row)
         for j in range(i + 1):
             rest = (a[..., i, j] + a[..., j, i]) / 2 - sum(row[k] * rows[j][k] for k in range(j))
-            row.append(divide(rest, rows[j][j]) if j < i else jnp.sqrt(nan_unless(rest > 0, rest)))
+            row.append(
+                divide(rest, rows[j][j]) if j < i else jnp.sqrt(nan_unless(ok & (rest > 0), rest))
+            )
     zero = jnp.zeros_like(a[..., 0, 0])
     entries = [entry for row in rows for entry in row + [zero] * (size - len(row))]
     return jnp.stack(entries, -1).reshape(a.shape)
@@ -158,9 +169,9 @@ def inverse_gram(factor: Array) -> Array:
     return symmetric(matmul(inverse.mT, inverse))
 
 
-def cholesky_of_inverse(a: Array) -> Array:
+def cholesky_of_inverse(a: Array, ok: Array | bool = True) -> Array:
     """The factor of a⁻¹. Factoring `a` from its last row up gives it without forming a⁻¹."""
-    return jnp.flip(invert(cholesky(jnp.flip(a, (-2, -1)))).mT, (-2, -1))
+    return jnp.flip(invert(cholesky(jnp.flip(a, (-2, -1)), ok)).mT, (-2, -1))
 
 
 @jax.jit
