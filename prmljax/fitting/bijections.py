@@ -10,7 +10,7 @@ from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from prmljax.core import constraints
 from prmljax.core.constraints import Constraint, Each
@@ -38,7 +38,9 @@ def _log(x: Array) -> Array:
 
 
 def _exp(raw: Array) -> Array:
-    return jnp.exp(_bounded(raw))
+    """Past the bound the slope goes on, so that a collapse does not pass for a minimum."""
+    fixed = lax.stop_gradient(raw)
+    return jnp.exp(_bounded(fixed) + (raw - fixed))
 
 
 def _finite(x: Array) -> Array:

@@ -41,10 +41,12 @@ class _State(NamedTuple):
     healthy: Array
 
     def converged(self) -> Array:
-        flat = self.slope <= epsilon(self.loss) ** 0.5 * (1 + abs(self.loss))
-        # A stall counts only once the slope has fallen: a tiny learning rate stalls too.
+        """A small slope is not enough, as the loss may be on any scale, or have any offset."""
+        root = epsilon(self.loss) ** 0.5
+        fallen = self.slope <= jnp.minimum(1e-2 * self.first_slope, root * (1 + abs(self.loss)))
         stuck = (self.stalled >= _PATIENCE) & (self.slope <= 1e-4 * self.first_slope)
-        return self.healthy & (flat | stuck)
+        flat = self.slope <= root * jnp.minimum(1, abs(self.loss))  # for a start at the minimum
+        return self.healthy & (fallen | stuck | flat)
 
 
 def _largest(tree: Any) -> Array:
@@ -99,7 +101,8 @@ def _loop(problem: Problem, start: Any, optimizer: Any, steps: int, progress: bo
     def running(s: _State) -> Array:
         exhausted = s.slope <= 4 * epsilon(s.loss) * abs(s.loss)
         settled = s.converged() & (exhausted | (s.stalled >= _PATIENCE)) & (estimate is None)
-        return s.healthy & (s.steps < steps) & ~settled
+        lost = (s.stalled >= 2 * _PATIENCE) & (optimizer is None)  # no line search finds a way on
+        return s.healthy & (s.steps < steps) & ~settled & ~lost
 
     def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         """Look at the trial point, keep it if it is good, and propose the next."""

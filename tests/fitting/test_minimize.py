@@ -176,6 +176,20 @@ def test_too_few_or_too_small_steps_have_not_converged():
         assert not pj.minimize(lambda x: (x - 3) ** 2, 1.0, optimizer=optimizer, steps=50).converged
 
 
+def test_no_false_convergence():
+    assert not pj.maximum_likelihood(pj.Normal(0, 1), np.full(500, 2.0)).converged
+    assert not pj.minimize(jnp.negative, 0.0, steps=20).converged
+    assert not pj.minimize(lambda x: 1e6 + (x - 3) ** 2, 0.0, optimizer=optax.sgd(1e-9)).converged
+    tiny = pj.minimize(lambda x: 1e-8 * (x - 3) ** 2, 0.0)
+    assert tiny.converged == (abs(tiny.value - 3) < 0.03)
+
+
+def test_a_start_at_the_minimum_has_converged():
+    result = pj.maximum_likelihood(pj.Normal(X.mean(), X.std()), X)
+    assert result.converged
+    assert result.steps < 5
+
+
 def test_the_natural_gradient_of_a_kl_divergence_points_at_the_target():
     target = pj.MultivariateNormal([3, -1], [[2, 1], [1, 3]])
     start = pj.MultivariateNormal([0, 0], np.eye(2))
