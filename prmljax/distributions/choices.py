@@ -13,11 +13,13 @@ from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, exactly_one
 from prmljax.numerics.elementary import epsilon, log, nan_unless, times_log, trailing
 from prmljax.numerics.saddle import deviance
-from prmljax.numerics.simplex import dirichlet_log_normalizer, log_softmax, log_sum_exp, shares
-
-
-def _with_last_zero(eta: Array) -> Array:
-    return jnp.concatenate([eta, jnp.zeros((*eta.shape[:-1], 1), eta.dtype)], -1)
+from prmljax.numerics.simplex import (
+    dirichlet_log_normalizer,
+    log_softmax,
+    log_sum_exp,
+    shares,
+    with_last_zero,
+)
 
 
 class Choices(ClosedFormFamily):
@@ -76,7 +78,7 @@ class Choices(ClosedFormFamily):
         return (self.logits[..., :-1] - self.logits[..., -1:],)
 
     def _from_natural(self, eta: Array) -> Self:
-        logits = _with_last_zero(eta)
+        logits = with_last_zero(eta)
         return self._with_chances(jnp.exp(log_softmax(logits)), logits)
 
     def _expected_stats(self) -> Arrays:
@@ -96,7 +98,7 @@ class Choices(ClosedFormFamily):
         return self._with_chances(probs, log(probs))
 
     def _log_normalizer(self, eta: Array) -> Array:
-        return self._trials() * log_sum_exp(_with_last_zero(eta))
+        return self._trials() * log_sum_exp(with_last_zero(eta))
 
     def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
         return dirichlet_log_normalizer(nu[..., None] * self._all_counts(chi))

@@ -16,7 +16,7 @@ from prmljax.core import constraints
 from prmljax.core.constraints import Constraint, Each
 from prmljax.numerics.elementary import epsilon, sigmoid, softplus
 from prmljax.numerics.matrices import diagonal, from_triangle, identity_like
-from prmljax.numerics.simplex import log_softmax
+from prmljax.numerics.simplex import log_softmax, with_last_zero
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _finite(x: Array) -> Array:
 
 
 def _log_probs(raw: Array) -> Array:
-    return log_softmax(jnp.concatenate([raw, jnp.zeros((*raw.shape[:-1], 1), raw.dtype)], -1))
+    return log_softmax(with_last_zero(raw))
 
 
 def _factor_to_raw(factor: Array) -> Array:

@@ -25,6 +25,11 @@ def shares(x: Array) -> Array:
     return divide(x, x.sum(-1, keepdims=True))
 
 
+def with_last_zero(log_odds: Array) -> Array:
+    """The logits of K classes, from the log odds of the first K − 1 against the last."""
+    return jnp.concatenate([log_odds, jnp.zeros((*log_odds.shape[:-1], 1), log_odds.dtype)], -1)
+
+
 def _split_log_sum(logits: Array) -> tuple[Array, Array]:
     largest = _is_largest(logits)
     top = jnp.where(largest, logits, 0).sum(-1, keepdims=True)
