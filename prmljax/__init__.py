@@ -33,12 +33,14 @@ from prmljax.distributions.binomial import Binomial
 from prmljax.distributions.categorical import Categorical
 from prmljax.distributions.dirichlet import Dirichlet
 from prmljax.distributions.dirichlet_multinomial import DirichletMultinomial
+from prmljax.distributions.em import em
 from prmljax.distributions.exponential import Exponential
 from prmljax.distributions.gamma import Gamma
 from prmljax.distributions.independent import Independent
 from prmljax.distributions.inverse_gamma import InverseGamma
 from prmljax.distributions.linear_gaussian import LinearGaussian
 from prmljax.distributions.lomax import Lomax
+from prmljax.distributions.mixture import Mixture
 from prmljax.distributions.multinomial import Multinomial
 from prmljax.distributions.multivariate_normal import MultivariateNormal
 from prmljax.distributions.multivariate_student_t import MultivariateStudentT
@@ -53,6 +55,7 @@ from prmljax.distributions.wishart import InverseWishart, Wishart
 from prmljax.fitting.empirical_bayes import empirical_bayes
 from prmljax.fitting.minimize import maximum_likelihood, minimize, natural_gradient
 from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
+from prmljax.fitting.sequential import sequential_mle
 from prmljax.fitting.unconstrain import unconstrain
 
 __all__ = [
@@ -80,6 +83,7 @@ __all__ = [
     "InverseWishart",
     "LinearGaussian",
     "Lomax",
+    "Mixture",
     "Multinomial",
     "MultinomialModel",
     "MultivariateNormal",
@@ -108,6 +112,7 @@ __all__ = [
     "Wishart",
     "check_gradient_identity",
     "constraints",
+    "em",
     "empirical_bayes",
     "jeffreys_log_prior",
     "kl_divergence",
@@ -117,6 +122,7 @@ __all__ = [
     "prob_best",
     "prob_greater",
     "robbins_monro",
+    "sequential_mle",
     "total_variance",
     "unconstrain",
 ]

@@ -152,11 +152,7 @@ def check_gradient_identity(
         if key is None:
             raise ValueError("give a key to draw with, or samples")
         samples = d.sample(key, (num_samples,))
-    d, x = d._with_value(samples, "samples")
-    first, event = d._parts(x)[0], d._parts(d.event_shape)[0]
-    if first.ndim != 1 + len(d.batch_shape) + len(event) or len(first) < 100:
-        wanted = ("N ≥ 100", *d.batch_shape, *event)
-        raise ValueError(f"samples must have shape {wanted}, but have shape {first.shape}")
+    d, x = d._with_samples(samples, "samples", 100)
     inputs, by_autodiff, closed = _routes(d, x)
     drawn, misses = _compare(d._parts(d.support)[0].integer, inputs, by_autodiff, closed)
     autodiff, formula, draws = _as_mean_params(d._layout(), [by_autodiff[0], closed[0], drawn])

@@ -11,13 +11,17 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, spoil
-from prmljax.core.constraints import Constraint
+from prmljax.core.constraints import Constraint, nonnegative
 from prmljax.core.inputs import (
     Numbers,
     Shape,
+    as_array,
     as_floats,
     as_shape,
+    cast,
+    check,
     common_shape,
+    evaluate,
     is_traced,
     require,
 )
@@ -132,6 +136,34 @@ class Distribution(Batched):
         common_shape(**{name: shape}, distribution=self.batch_shape)
         return self._astype(parts[0].dtype), self._whole(parts)
 
+    def _with_samples(self, x: Numbers, name: str = "x", least: int = 1) -> tuple[Self, Any]:
+        """`_with_value` for rows, (N, *batch, *event)."""
+        d, x = self._with_value(x, name)
+        for part, event in zip(d._parts(x), d._parts(d.event_shape), strict=True):
+            if part.ndim != 1 + len(d.batch_shape) + len(event) or len(part) < least:
+                wanted = (f"N ≥ {least}", *d.batch_shape, *event)
+                raise ValueError(f"{name} must have shape {wanted}, but has shape {part.shape}")
+        return d, x
+
+    def _with_rows(self, x: Numbers, weights: Numbers = None) -> tuple[Self, Any, Any]:
+        """Rows to fit, and a weight for each. Those of positive weight are in the support."""
+        d, x = self._with_samples(x)
+        rows = len(d._parts(x)[0])
+        given = np.ones(rows, bool) if weights is None else as_array("weights", weights)
+        checked = cast(given, d._dtype)
+        if checked.shape != (rows,):
+            raise ValueError(f"weights has shape {checked.shape}, but x has {rows} rows")
+        check("weights", checked, nonnegative, given)
+        if not is_traced(checked):
+            unused = np.asarray(checked) == 0
+            if unused.all():
+                raise ValueError("every weight is 0, so there is nothing to fit")
+            for part, support in zip(d._parts(x), d._parts(d.support), strict=True):
+                if not is_traced(part, support):
+                    ok = np.asarray(evaluate(support.contains, np.asarray(part)))
+                    require("x", support, (ok.T | unused).T, part)
+        return d, x, checked
+
     @staticmethod
     def _batch_of(arrays: dict[str, Any], events: Sequence[Shape]) -> Shape:
         """The common shape that comes before each array's event shape."""
@@ -153,6 +185,18 @@ class Distribution(Batched):
     def sample(self, key: Array, shape: int | Shape = ()) -> Any:
         """Independent draws, (*shape, *batch, *event). Continuous ones are reparameterised."""
         return _sample(self, key, as_shape(shape))
+
+
+def screened(x: Any, weights: Array) -> tuple[Any, Array]:
+    """A row of weight 0 may hold anything, so it gets the values of a row that counts.
+
+    A bad weight becomes NaN.
+    """
+
+    def clean(part: Array) -> Array:
+        return jnp.where(trailing(weights == 0, part.ndim - 1), part[weights.argmax()], part)
+
+    return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)
 
 
 @jax.custom_jvp

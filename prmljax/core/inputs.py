@@ -3,7 +3,11 @@
 Concrete values are checked with NumPy, so that a check also works inside someone's trace.
 """
 
+import inspect
+import itertools
 import numbers
+import traceback
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -101,6 +105,14 @@ def require(name: str, rule: object, ok: Any, values: Any, hint: str = "") -> No
     place = f"{name}[{', '.join(map(str, index))}]" if index else name
     shown = np.array2string(value, threshold=16, separator=", ") if value.ndim else str(value)
     raise ValueError(f"{name} must be {rule}, but {place} is {shown}{hint}")
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller that is outside this package and Equinox."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    names = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    ours = itertools.takewhile(lambda name: name.startswith(("prmljax.", "equinox.")), names)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)
 
 
 def check(name: str, x: Any, constraint: Constraint, given: Numbers = None) -> None:

@@ -1,10 +1,6 @@
 """Read a user's columns into `Rows`, and say in the user's terms what is wrong with them."""
 
-import inspect
-import itertools
 import numbers
-import traceback
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.inputs import Numbers, Shape, as_array, cast, float_dtype, is_traced, require
+from prmljax.core.inputs import (
+    Numbers,
+    Shape,
+    as_array,
+    cast,
+    float_dtype,
+    is_traced,
+    require,
+    warn,
+)
 from prmljax.core.rows import Rows, Schema
 from prmljax.numerics.summation import MAX_GROUPS, MAX_ROWS
 
-_OURS = ("prmljax.", "equinox.")
 _ENCODE = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
 
 
@@ -55,9 +59,11 @@ def _read_num_groups(num_groups: Any, batch: Shape) -> int:
     return int(num_groups)
 
 
-def _aligned(name: str, column: Any, lead: Shape) -> Any:
+def _aligned(name: str, column: Any, lead: Shape, event: Shape) -> Any:
     """A column beside `x`, with axes of length 1 for the batch axes that it lacks."""
-    if column.ndim == 0:
+    if event and column.shape != lead + event:
+        raise ValueError(f"{name} must have shape {lead + event}, but has {column.shape}")
+    if event or column.ndim == 0:
         return column
     if len(column) != lead[0]:
         raise ValueError(f"{name} has {len(column)} rows, but x has {lead[0]}")
@@ -65,13 +71,6 @@ def _aligned(name: str, column: Any, lead: Shape) -> Any:
     if len(shape) != len(lead) or any(a not in (1, b) for a, b in zip(shape, lead, strict=True)):
         raise ValueError(f"{name} must have shape (), {lead[:1]} or {lead}, but has {column.shape}")
     return column.reshape(shape)
-
-
-def _user_frame() -> int:
-    """The `stacklevel` of the first caller that is outside this package and Equinox."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    frames = (frame.f_globals.get("__name__", "") for frame, _ in stack)
-    return len(list(itertools.takewhile(lambda name: name.startswith(_OURS), frames)))
 
 
 def _host(x: Any) -> Any:
@@ -118,7 +117,9 @@ class Table:
             raise ValueError(f"x must have shape ({wanted}), but has shape {shape}{hint}")
         if lead[0] > MAX_ROWS:
             raise ValueError(f"x has {lead[0]} rows; one call takes at most {MAX_ROWS}")
-        given[1:] = [_aligned(n, x, lead) for n, x in zip(names[1:], given[1:], strict=True)]
+        events = {name: event[:1] * rule.ndim for name, rule in schema.columns}
+        for i, name in enumerate(names[1:], 1):
+            given[i] = _aligned(name, given[i], lead, events.get(name, ()))
 
         given_ids = ids = None
         if groups is not None:
@@ -197,9 +198,8 @@ class Table:
         blurred &= scatter > size * (1e-14 * exact[first]) ** 2
         # Among many small groups, a few have two or three close values by chance.
         if (blurred & (size >= 5)).any() or blurred.sum() > 0.01 * marked.size:
-            warnings.warn(
+            warn(
                 f"x loses its spread when cast to {jnp.dtype(x.dtype)}: values near "
                 f"{exact[first][blurred][0]:.9g} differ by little more than their rounding. "
-                "Subtract an offset first, or turn on jax_enable_x64.",
-                stacklevel=_user_frame(),
+                "Subtract an offset first, or turn on jax_enable_x64."
             )

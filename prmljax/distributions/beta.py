@@ -1,34 +1,45 @@
 """The Beta distribution."""
 
-from typing import Self, final
+from typing import Any, ClassVar, Self, final
 
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
-from prmljax.core.constraints import positive, unit_interval
+from prmljax.core.centred import Centred
+from prmljax.core.constraints import Interval, positive, unit_interval
+from prmljax.core.estimation import Frozen, schema_of
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Univariate
-from prmljax.numerics.elementary import divide, log_ratio, share
+from prmljax.numerics.elementary import (
+    divide,
+    log_ratio,
+    share,
+)
 from prmljax.numerics.quantiles import beta_local, beta_offset, beta_point
 from prmljax.numerics.saddle import (
     beta_log_normalizer,
     beta_log_peak,
     digamma,
+    digamma_lag,
     digamma_rise,
     gamma_entropy,
     shape_divergence,
     split_deviance,
 )
 from prmljax.numerics.samplers import below_one, beta_draw, keep_positive
-from prmljax.numerics.shapes import concentration_from_logs
+from prmljax.numerics.shapes import (
+    concentration_from_logs,
+    log_gap,
+    mean_logs,
+    shape_from_rise,
+)
 from prmljax.numerics.tails import Tails, beta_tails
 
 
 @final
-class Beta(Univariate, ClosedFormFamily):
+class Beta(Univariate, Centred):
     """Beta(μ | a, b) (PRML 2.1.1): `alpha` is a and `beta` is b.
 
     η = (a, b) and u(x) = (ln x, ln(1 − x)).
@@ -40,6 +51,7 @@ class Beta(Univariate, ClosedFormFamily):
     alpha: Array = parameter(positive)
     beta: Array = parameter(positive)
     support = unit_interval
+    _schema: ClassVar = schema_of(Interval(0, 1))
 
     def __init__(self, alpha: Numbers, beta: Numbers) -> None:
         self._store(alpha=alpha, beta=beta)
@@ -121,3 +133,23 @@ class Beta(Univariate, ClosedFormFamily):
 
     def _log_normalizer(self, a: Array, b: Array) -> Array:
         return beta_log_normalizer(a, b)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return x, 1 - x
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return tuple(map(log_gap, point, centre))
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        a, b = self.alpha, self.beta
+        return self._shares(), (digamma_lag(a, b), digamma_lag(b, a))
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        logs, slack = mean_logs(jnp.stack(centre, -1), jnp.stack(spread, -1))
+        if "alpha" in frozen:
+            return self._from_natural(self.alpha, shape_from_rise(-logs[..., 1], self.alpha))
+        if "beta" in frozen:
+            return self._from_natural(shape_from_rise(-logs[..., 0], self.beta), self.beta)
+        return self._from_natural(*jnp.unstack(concentration_from_logs(logs, slack), axis=-1))

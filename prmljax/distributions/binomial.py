@@ -1,6 +1,6 @@
 """The binomial distribution."""
 
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +8,7 @@ from jax import Array
 from prmljax.core.batched import parameter
 from prmljax.core.constraints import Interval, count, up_to
 from prmljax.core.inputs import Numbers
+from prmljax.distributions.totals import SUCCESSES, Totalled
 from prmljax.distributions.trials import Trials
 from prmljax.numerics.saddle import binomial_log_peak, mixing_entropy, split_deviance
 from prmljax.numerics.samplers import binomial_draw
@@ -15,7 +16,7 @@ from prmljax.numerics.tails import Tails, beta_tails
 
 
 @final
-class Binomial(Trials):
+class Binomial(Trials, Totalled):
     """Bin(m | N, μ) (PRML 2.9): `total_count` is N, `probs` μ and `logits` ln(μ / (1 − μ)).
 
     For a fixed N, η = (logit μ,) and u(x) = (x,).
@@ -25,6 +26,7 @@ class Binomial(Trials):
     """
 
     total_count: Array = parameter(count)
+    _schema: ClassVar = SUCCESSES
 
     def __init__(
         self, total_count: Numbers, probs: Numbers = None, *, logits: Numbers = None

@@ -1,6 +1,8 @@
 """The categorical distribution."""
 
-from typing import final
+import numbers
+from functools import cache
+from typing import Any, final
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,20 @@ from jax import Array
 from prmljax.core.batched import guarded
 from prmljax.core.constraints import Interval, up_to
 from prmljax.core.exponential_family import Arrays
-from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.inputs import Numbers, Shape, is_traced
+from prmljax.core.rows import Rows, Schema
+from prmljax.core.vector_statistics import ClassCounts
 from prmljax.distributions.choices import Choices
-from prmljax.numerics.elementary import times_log
+from prmljax.numerics.elementary import (
+    times_log,
+)
 from prmljax.numerics.simplex import categorical_draw
+
+
+@cache
+def class_schema(classes: int) -> Schema:
+    """One object for each size, since a schema is part of the key of compiled code."""
+    return Schema((("x", up_to(classes - 1)),), coded=True)
 
 
 @final
@@ -20,7 +32,8 @@ class Categorical(Choices):
     """One of K classes (PRML 2.26), as an int32 index: `probs` is μ, on the last axis.
 
     η = (ln(μₖ / μ_K),) for k < K, and u(x) is the first K − 1 entries of the one-hot vector.
-    `mean` and `variance` are those of the index.
+    `mean` and `variance` are those of the index. `fit` takes `num_classes`, which by default is
+    one more than the largest class in the data.
 
     >>> pj.Categorical([0.25, 0.5, 0.25]).mode
     Array(1, dtype=int32)
@@ -74,3 +87,31 @@ class Categorical(Choices):
 
     def _log_base(self, x: Array) -> Array:
         return jnp.zeros_like(x)
+
+    @property
+    def _schema(self) -> Schema:
+        return class_schema(self._classes)
+
+    @classmethod
+    def _size(cls, x: Any, fixed: dict[str, Numbers]) -> int:
+        size = fixed.pop("num_classes", None)
+        if size is None and is_traced(x):
+            raise ValueError("traced classes need num_classes, which must be static")
+        if size is None:
+            size = int(np.max(np.asarray(x), initial=0, where=np.isfinite(np.asarray(x)))) + 1
+        if not isinstance(size, numbers.Integral) or not 1 <= int(size) <= 2**24:
+            raise ValueError(f"num_classes must be an integer from 1 to 2**24, but is {size}")
+        return int(size)
+
+    def _known(self, rows: Rows) -> tuple[Array, ...]:
+        return (self._indices(),)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return ((x[..., None] == known[0]).astype(x.dtype),)
+
+    def _summary(self, rows: Rows) -> tuple[Array, Arrays, Arrays]:
+        if rows.batch_shape != self.batch_shape:  # rows that the members share
+            return super()._summary(rows)
+        found = ClassCounts.of(rows)
+        return found.count.value, (found.counts.value,), ()

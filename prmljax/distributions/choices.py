@@ -7,11 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import logit_vector, simplex
+from prmljax.core.estimation import Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, exactly_one
-from prmljax.numerics.elementary import epsilon, log, nan_unless, times_log, trailing
+from prmljax.numerics.elementary import (
+    epsilon,
+    log,
+    nan_unless,
+    times_log,
+    trailing,
+)
 from prmljax.numerics.saddle import deviance
 from prmljax.numerics.simplex import (
     dirichlet_log_normalizer,
@@ -22,7 +29,7 @@ from prmljax.numerics.simplex import (
 )
 
 
-class Choices(ClosedFormFamily):
+class Choices(Centred):
     """The chances are stored as they were given, as probabilities or as logits."""
 
     _probs: Array | None = parameter(simplex)
@@ -102,3 +109,9 @@ class Choices(ClosedFormFamily):
 
     def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
         return dirichlet_log_normalizer(nu[..., None] * self._all_counts(chi))
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self._expected_counts(),), ()
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        return self._with_chances(shares(*centre), log(shares(*centre)))

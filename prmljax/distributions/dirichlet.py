@@ -1,20 +1,38 @@
 """The Dirichlet distribution."""
 
-from typing import Self, final
+from typing import Any, ClassVar, Self, final
 
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import positive_vector, simplex
+from prmljax.core.estimation import Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.rows import Schema
 from prmljax.distributions.beta import Beta
-from prmljax.numerics.elementary import divide, log, nan_unless, trailing
-from prmljax.numerics.saddle import deviance, digamma, digamma_rise, gamma_entropy, shape_divergence
+from prmljax.numerics.elementary import (
+    divide,
+    log,
+    nan_unless,
+    trailing,
+)
+from prmljax.numerics.saddle import (
+    deviance,
+    digamma,
+    digamma_lag,
+    digamma_rise,
+    gamma_entropy,
+    shape_divergence,
+)
 from prmljax.numerics.samplers import keep_positive
-from prmljax.numerics.shapes import concentration_from_logs
+from prmljax.numerics.shapes import (
+    concentration_from_logs,
+    log_gap,
+    mean_logs,
+)
 from prmljax.numerics.simplex import (
     choice_covariance,
     dirichlet_draw,
@@ -31,7 +49,7 @@ def require_two_classes(concentration: Array) -> None:
 
 
 @final
-class Dirichlet(ClosedFormFamily):
+class Dirichlet(Centred):
     """Dir(μ | α) (PRML 2.38): `concentration` is α, on the last axis.
 
     η = (α,) and u(x) = (ln x,).
@@ -42,6 +60,8 @@ class Dirichlet(ClosedFormFamily):
 
     concentration: Array = parameter(positive_vector)
     support = simplex
+    _rank: ClassVar = 1
+    _schema: ClassVar = Schema((("x", simplex),), ("free of zeros", lambda x: (x > 0).all(-1)))
 
     def __init__(self, concentration: Numbers) -> None:
         self._store(concentration=concentration)
@@ -122,3 +142,17 @@ class Dirichlet(ClosedFormFamily):
 
     def _log_normalizer(self, eta: Array) -> Array:
         return dirichlet_log_normalizer(eta)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return (shares(x),)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return (log_gap(point[0], centre[0]),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.mean,), (digamma_lag(self.concentration, others(self.concentration)),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        return self._from_natural(concentration_from_logs(*mean_logs(centre[0], spread[0])))

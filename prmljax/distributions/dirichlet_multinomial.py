@@ -1,16 +1,22 @@
 """The Dirichlet-multinomial distribution."""
 
-from typing import final
+from typing import ClassVar, final
 
 import jax
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.constraints import Composition, count, positive_vector
-from prmljax.core.distribution import Distribution
+from prmljax.core.estimation import Estimate, Frozen
 from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.rows import Rows
+from prmljax.distributions import polya
 from prmljax.distributions.dirichlet import require_two_classes
-from prmljax.numerics.elementary import divide, trailing
+from prmljax.distributions.totals import CLASSES, Totalled
+from prmljax.numerics.elementary import (
+    divide,
+    trailing,
+)
 from prmljax.numerics.evidence import dirichlet_penalty
 from prmljax.numerics.simplex import (
     choice_covariance,
@@ -23,7 +29,7 @@ from prmljax.numerics.simplex import (
 
 
 @final
-class DirichletMultinomial(Distribution):
+class DirichletMultinomial(Totalled):
     """A multinomial of `total_count` trials whose chances are a Dirichlet (PRML 2.2.1).
 
     >>> pj.DirichletMultinomial(8, [1.0, 3.0]).mean
@@ -32,6 +38,9 @@ class DirichletMultinomial(Distribution):
 
     total_count: Array = parameter(count)
     concentration: Array = parameter(positive_vector)
+    _rank: ClassVar = 1
+    _schema: ClassVar = CLASSES
+    _limit: ClassVar = polya.LIMIT
 
     def __init__(self, total_count: Numbers, concentration: Numbers) -> None:
         self._store(total_count=total_count, concentration=concentration)
@@ -73,3 +82,7 @@ class DirichletMultinomial(Distribution):
         first, second = jax.random.split(key)
         probs = dirichlet_draw(first, jax.lax.stop_gradient(self.concentration))
         return multinomial_draw(second, self.total_count, probs)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        found = polya.best_concentration(polya.many_classes, rows, ())
+        return found._replace(value=self._replace(concentration=found.value))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import nonnegative, positive
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
@@ -19,7 +19,7 @@ from prmljax.numerics.tails import Tails
 
 
 @final
-class Exponential(Univariate, ClosedFormFamily):
+class Exponential(Univariate, Centred):
     """λ exp(−λx), where `rate` is λ.
 
     η = (−λ,) and u(x) = (x,).

@@ -1,17 +1,23 @@
 """The Gamma distribution."""
 
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import nonnegative, positive
+from prmljax.core.estimation import Frozen, schema_of
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Univariate
-from prmljax.numerics.elementary import divide, log, log_ratio, times_exp
+from prmljax.numerics.elementary import (
+    divide,
+    log,
+    log_ratio,
+    times_exp,
+)
 from prmljax.numerics.quantiles import gamma_local, gamma_offset
 from prmljax.numerics.saddle import (
     deviance,
@@ -22,12 +28,16 @@ from prmljax.numerics.saddle import (
     gamma_log_normalizer,
 )
 from prmljax.numerics.samplers import gamma_draw
-from prmljax.numerics.shapes import shape_from_gap
+from prmljax.numerics.shapes import (
+    inverse_digamma,
+    log_gap,
+    shape_from_gap,
+)
 from prmljax.numerics.tails import Tails, gamma_tails
 
 
 @final
-class Gamma(Univariate, ClosedFormFamily):
+class Gamma(Univariate, Centred):
     """Gam(λ | a, b) (PRML 2.146): `concentration` is a and `rate` is b.
 
     η = (a, −b) and u(x) = (ln x, x).
@@ -39,6 +49,7 @@ class Gamma(Univariate, ClosedFormFamily):
     concentration: Array = parameter(positive)
     rate: Array = parameter(positive)
     support = nonnegative
+    _schema: ClassVar = schema_of(positive)
 
     def __init__(self, concentration: Numbers, rate: Numbers) -> None:
         self._store(concentration=concentration, rate=rate)
@@ -113,3 +124,19 @@ class Gamma(Univariate, ClosedFormFamily):
 
     def _log_normalizer(self, first: Array, second: Array) -> Array:
         return gamma_log_normalizer(first, -second)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return (log_gap(point[0], centre[0]),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.mean,), (digamma_gap(self.concentration),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        if "concentration" in frozen:
+            a = self.concentration
+        elif "rate" in frozen:
+            a = inverse_digamma(jnp.log(centre[0] * self.rate) - spread[0])
+        else:
+            a = shape_from_gap(*spread)
+        return self._unchecked(concentration=a, rate=divide(a, centre[0]))

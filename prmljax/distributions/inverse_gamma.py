@@ -1,18 +1,24 @@
 """The inverse Gamma distribution."""
 
-from typing import Self, final
+from typing import Any, Self, final
 
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import positive
+from prmljax.core.estimation import Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Univariate
 from prmljax.distributions.gamma import Gamma
-from prmljax.numerics.elementary import divide, log_ratio, over_positive, times_exp
+from prmljax.numerics.elementary import (
+    divide,
+    log_ratio,
+    over_positive,
+    times_exp,
+)
 from prmljax.numerics.quantiles import gamma_offset
 from prmljax.numerics.saddle import deviance, gamma_log_normalizer, log_peak
 from prmljax.numerics.samplers import gamma_offset_draw, keep_positive
@@ -20,7 +26,7 @@ from prmljax.numerics.tails import Tails, gamma_tails
 
 
 @final
-class InverseGamma(Univariate, ClosedFormFamily):
+class InverseGamma(Univariate, Centred):
     """The law of 1 / λ for λ a Gam(a, b) (PRML 2.3.6): `concentration` is a and `scale` is b.
 
     η = (−a, −b) and u(x) = (ln x, 1 / x).
@@ -113,3 +119,19 @@ class InverseGamma(Univariate, ClosedFormFamily):
 
     def _log_normalizer(self, first: Array, second: Array) -> Array:
         return gamma_log_normalizer(-first, -second)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return (divide(1.0, x),)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return Gamma._divergence(point, centre)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return self._reciprocal()._centred()
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        held = frozen | {"rate"} if "scale" in frozen else frozen
+        gamma = self._reciprocal()._from_centred(centre, spread, held)
+        return self._unchecked(concentration=gamma.concentration, scale=gamma.rate)

@@ -1,23 +1,33 @@
 """The Lomax distribution."""
 
-from typing import final
+from typing import ClassVar, final
 
 import jax.numpy as jnp
 from jax import Array
 
+from prmljax.core.averages import Range, balance, means
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.constraints import nonnegative, positive
+from prmljax.core.estimation import Estimable, Estimate, Frozen, if_finite
+from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
+from prmljax.core.rows import Rows
 from prmljax.core.univariate import Univariate
 from prmljax.distributions.inverse_gamma import InverseGamma
-from prmljax.numerics.elementary import divide, log_growth, log_ratio, times_exp
+from prmljax.numerics.elementary import (
+    divide,
+    log_growth,
+    log_ratio,
+    times_exp,
+)
 from prmljax.numerics.quantiles import log_levels
+from prmljax.numerics.saddle import deviance
 from prmljax.numerics.samplers import exponential_draw, keep_positive
 from prmljax.numerics.tails import Tails
 
 
 @final
-class Lomax(Univariate):
+class Lomax(Univariate, Estimable):
     """An exponential whose rate is a Gam(a, b): `concentration` is a and `scale` is b.
 
     P(X > x) = (1 + x / b)⁻ᵃ.
@@ -29,6 +39,7 @@ class Lomax(Univariate):
     concentration: Array = parameter(positive)
     scale: Array = parameter(positive)
     support = nonnegative
+    _limit: ClassVar = "the tail is no heavier than an exponential's; the result is at that limit"
 
     def __init__(self, concentration: Numbers, scale: Numbers) -> None:
         self._store(concentration=concentration, scale=scale)
@@ -75,3 +86,29 @@ class Lomax(Univariate):
 
     def _quantile(self, p: Array, q: Array) -> Array:
         return self._at_hazard(-log_levels(p, q)[1])
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        count, (mean,) = means(rows, lambda x: (x,))
+        scale, flags = self.scale, []
+        within = Range(jnp.maximum(mean * 1e-30, jnp.finfo(mean.dtype).tiny), mean)
+        if "scale" not in frozen and "concentration" in frozen:
+            a, start = self.concentration, mean * self.concentration
+            within = within._replace(scale=mean + start)
+            scale, *flags = balance(rows, _at_concentration, jnp.positive, start, within, (a,))
+        elif "scale" not in frozen:
+            scale, *flags = balance(
+                rows, _profiled, lambda y, h, d: y * divide(h, d), mean, within, ()
+            )
+        (hazard,) = means(rows, lambda x, scale: (log_growth(scale, x),), scale)[1]
+        value = self._unchecked(concentration=divide(1.0, hazard), scale=scale)
+        return Estimate(value, if_finite(count, mean), *flags)
+
+
+def _at_concentration(x: Array, a: Array, scale: Array) -> Arrays:
+    return ((a + 1) * divide(x, x + scale),)
+
+
+def _profiled(x: Array, scale: Array) -> Arrays:
+    """y = x / (x + b), h = −ln(1 − y) and h − y. At the best a and b, ȳ h̄ is the mean of h − y."""
+    y, hazard = divide(x, x + scale), log_growth(scale, x)
+    return y, hazard, deviance(jnp.ones_like(y), divide(scale, x + scale), -y, -hazard)

@@ -1,6 +1,6 @@
 """The multinomial distribution."""
 
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 from jax import Array
 
@@ -9,6 +9,7 @@ from prmljax.core.constraints import Composition, count
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, Shape
 from prmljax.distributions.choices import Choices
+from prmljax.distributions.totals import CLASSES, Totalled
 from prmljax.numerics.elementary import log, trailing
 from prmljax.numerics.saddle import deviance
 from prmljax.numerics.simplex import (
@@ -21,7 +22,7 @@ from prmljax.numerics.simplex import (
 
 
 @final
-class Multinomial(Choices):
+class Multinomial(Choices, Totalled):
     """Mult(m | μ, N) (PRML 2.34): `total_count` is N and `probs` is μ, on the last axis.
 
     For a fixed N, η = (ln(μₖ / μ_K),) for k < K, and u is the first K − 1 counts.
@@ -31,6 +32,8 @@ class Multinomial(Choices):
     """
 
     total_count: Array = parameter(count)
+    _rank: ClassVar = 1
+    _schema: ClassVar = CLASSES
 
     def __init__(
         self, total_count: Numbers, probs: Numbers = None, *, logits: Numbers = None

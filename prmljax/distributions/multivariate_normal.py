@@ -1,34 +1,35 @@
 """The multivariate Gaussian."""
 
 from collections.abc import Callable
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import real_vector
+from prmljax.core.estimation import Frozen, least_scale
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.flatten import jacobian
 from prmljax.core.inputs import Numbers, Shape, parameters
+from prmljax.core.rows import Rows
+from prmljax.core.vector_statistics import VectorMoments
 from prmljax.distributions.elliptical import Elliptical
 from prmljax.numerics import matrices
-from prmljax.numerics.elementary import LOG_2PI, trailing
-from prmljax.numerics.saddle import deviance
-from prmljax.numerics.wishart import gaussian_conjugate_log_normalizer
-
-
-def spread_divergence(relative: Array) -> Array:
-    """KL between two centred Gaussians with factors L and L′, from L′⁻¹L."""
-    ratio = matrices.diagonal(relative)
-    each = deviance(jnp.ones_like(ratio), ratio**2, (ratio - 1) * (ratio + 1), 2 * jnp.log(ratio))
-    return (each.sum(-1) + matrices.below_diagonal_norm(relative)) / 2
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    epsilon,
+    nan_unless,
+    share,
+    trailing,
+)
+from prmljax.numerics.wishart import gaussian_conjugate_log_normalizer, spread_divergence
 
 
 @final
-class MultivariateNormal(Elliptical, ClosedFormFamily):
+class MultivariateNormal(Elliptical, Centred):
     """N(x | μ, Σ) (PRML 2.43): `loc` is μ, `covariance` Σ and `precision` Λ = Σ⁻¹.
 
     The matrix is stored as `scale_tril`, the lower triangular L with L Lᵀ = Σ.
@@ -38,6 +39,8 @@ class MultivariateNormal(Elliptical, ClosedFormFamily):
     Array([[2., 0.],
            [1., 1.]], dtype=float32)
     """
+
+    _rank: ClassVar = 1
 
     def __init__(
         self,
@@ -126,3 +129,40 @@ class MultivariateNormal(Elliptical, ClosedFormFamily):
     def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
         scatter = trailing(nu, 2) * (square - matrices.outer(mean))
         return gaussian_conjugate_log_normalizer(nu, scatter)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return (matrices.outer(point[0] - centre[0]),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.loc,), (self.covariance,)
+
+    def _summary(self, rows: Rows) -> tuple[Array, Arrays, Arrays]:
+        found = VectorMoments._of_rows(rows)
+        count = found.count.value
+        return count, (found.mean.value,), (share(found.scatter.value, trailing(count, 2)),)
+
+    def _about_loc(self, mean: Array, covariance: Array, frozen: Frozen) -> Array:
+        return covariance + matrices.outer(mean - self.loc) if "loc" in frozen else covariance
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        if "scale_tril" in frozen:
+            return self._unchecked(loc=centre[0], scale_tril=self.scale_tril)
+        factor = matrices.cholesky(self._about_loc(centre[0], spread[0], frozen))
+        factor = nan_unless(trailing(matrices.has_full_rank(factor), 2), factor)
+        return self._unchecked(loc=centre[0], scale_tril=factor)
+
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
+        _, (mean,), (covariance,) = self._summary(rows)
+        return self._floored(mean, covariance, frozen, floor)
+
+    def _floored(
+        self, mean: Array, covariance: Array, frozen: Frozen, floor: Array
+    ) -> tuple[Self, Array]:
+        covariance, least = self._about_loc(mean, covariance, frozen), least_scale(floor, mean)
+        trial = matrices.cholesky(jax.lax.stop_gradient(covariance))
+        collapsed = ~(matrices.has_full_rank(trial) & (matrices.diagonal(trial) >= least).all(-1))
+        lift = least**2 + 16 * self._dim * epsilon(mean) * matrices.diagonal(covariance)
+        lift = jnp.where(collapsed[..., None], lift, 0)[..., None] * matrices.identity_like(trial)
+        new = self._unchecked(loc=mean, scale_tril=matrices.cholesky(covariance + lift))
+        return new, collapsed & ("scale_tril" not in frozen)

@@ -1,6 +1,6 @@
 """The multivariate Student t."""
 
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,20 @@ from jax import Array
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.constraints import extended_positive
 from prmljax.core.inputs import Numbers, Shape
+from prmljax.distributions import robust
 from prmljax.distributions.elliptical import Elliptical
 from prmljax.distributions.student_t import mixture_draw, standard_entropy, variance_factor
-from prmljax.numerics.elementary import divide, nan_unless, trailing
+from prmljax.numerics.elementary import (
+    divide,
+    nan_unless,
+    trailing,
+)
 from prmljax.numerics.matrices import gram, square_norm
 from prmljax.numerics.tails import finite_df, student_log_density
 
 
 @final
-class MultivariateStudentT(Elliptical):
+class MultivariateStudentT(Elliptical, robust.ScaleMixture):
     """St(x | μ, Λ, ν) (PRML 2.162): `df` is ν, `loc` μ, `precision` Λ and `scale_matrix` Λ⁻¹.
 
     The matrix is stored as `scale_tril`, the factor of Λ⁻¹. `df=inf` is the Gaussian.
@@ -27,6 +32,7 @@ class MultivariateStudentT(Elliptical):
     """
 
     df: Array = parameter(extended_positive)
+    _rank: ClassVar = 1
 
     def __init__(
         self,
@@ -76,3 +82,9 @@ class MultivariateStudentT(Elliptical):
         first, second = jax.random.split(key)
         df = jnp.broadcast_to(self.df, shape + self.batch_shape)
         return mixture_draw(first, df, self.loc, self._gaussian(second, shape))
+
+    def _as_vector(self) -> robust.Parameters:
+        return robust.Parameters(self.df, self.loc, self._factor)
+
+    def _from_vector(self, found: robust.Parameters) -> Self:
+        return self._of(df=found.df, loc=found.loc, scale_tril=found.factor)

@@ -1,21 +1,33 @@
 """The negative binomial distribution."""
 
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from prmljax.core.averages import Range, balance, means
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.closed_form import ClosedFormFamily
 from prmljax.core.constraints import count, positive
+from prmljax.core.estimation import Estimable, Estimate, Frozen, if_finite
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
+from prmljax.core.rows import Rows
 from prmljax.core.univariate import Counting
-from prmljax.numerics.elementary import divide, log1mexp, nan_unless
+from prmljax.numerics.elementary import (
+    divide,
+    epsilon,
+    log1mexp,
+    log_growth,
+    nan_unless,
+)
 from prmljax.numerics.evidence import gamma_penalty, peak_growth
 from prmljax.numerics.saddle import (
     beta_log_normalizer,
+    deviance,
+    digamma_lag,
+    digamma_rise,
     factorial_excess,
     mixing_entropy,
     split_deviance,
@@ -25,7 +37,7 @@ from prmljax.numerics.tails import Tails, beta_tails
 
 
 @final
-class NegativeBinomial(Counting, ClosedFormFamily):
+class NegativeBinomial(Counting, ClosedFormFamily, Estimable):
     """A Poisson whose rate is a Gam(a, b): `concentration` is a and `rate` is b.
 
     SciPy's `nbinom(n, p)` has n = a and p = b / (1 + b).
@@ -38,6 +50,7 @@ class NegativeBinomial(Counting, ClosedFormFamily):
     concentration: Array = parameter(positive)
     rate: Array = parameter(positive)
     support = count
+    _limit: ClassVar = "the counts vary no more than a Poisson's; the result is at that limit"
 
     def __init__(self, concentration: Numbers, rate: Numbers) -> None:
         self._store(concentration=concentration, rate=rate)
@@ -104,3 +117,32 @@ class NegativeBinomial(Counting, ClosedFormFamily):
 
     def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
         return beta_log_normalizer(nu * chi, nu * self.concentration + 1)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        count, (mean,) = means(rows, lambda x: (x,))
+        a, flags = self.concentration, []
+        within = Range(jnp.full_like(mean, epsilon(mean) ** 2), 1 + mean)
+        if "concentration" not in frozen and "rate" in frozen:
+            table, within = (self.rate,), within._replace(scale=within.scale * (1 + self.rate))
+            a, *flags = balance(rows, _at_rate, divide, mean * self.rate, within, table)
+        elif "concentration" not in frozen:
+            (variance,) = means(rows, lambda x, mean: ((x - mean) ** 2,), mean)[1]
+            start = mean * mean / jnp.maximum(variance - mean, 0.01 * mean)
+            a, *flags = balance(rows, _at_mean, divide, start, within, (mean,))
+        # With only zeros, the limit is the point 0.
+        rate = divide(a, jnp.where(mean > 0, mean, epsilon(mean) ** 2 * jnp.minimum(a, 1)))
+        found = Estimate(
+            self._unchecked(concentration=a, rate=rate), if_finite(count, mean), *flags
+        )
+        return found._replace(attained=found.attained & (mean > 0))
+
+
+def _at_rate(x: Array, rate: Array, a: Array) -> Arrays:
+    """The score in a is the first part less the second."""
+    return digamma_rise(a, x), log_growth(rate, jnp.ones_like(x))
+
+
+def _at_mean(x: Array, mean: Array, a: Array) -> Arrays:
+    """The same with the mean held, in parts that do not cancel near the Poisson."""
+    change = divide(x - mean, a + mean)
+    return digamma_lag(a, x), deviance(jnp.ones_like(change), divide(a + x, a + mean), change)

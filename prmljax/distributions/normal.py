@@ -7,12 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import positive, real
+from prmljax.core.estimation import Frozen, least_scale
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, exactly_one, parameters
+from prmljax.core.rows import Rows
 from prmljax.core.univariate import Symmetric
-from prmljax.numerics.elementary import LOG_2PI, divide, log_ratio
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    divide,
+    log_ratio,
+    sqrt,
+)
 from prmljax.numerics.quantiles import normal_quantile
 from prmljax.numerics.saddle import deviance
 from prmljax.numerics.tails import Tails, normal_tails
@@ -20,7 +27,7 @@ from prmljax.numerics.wishart import gaussian_conjugate_log_normalizer
 
 
 @final
-class Normal(Symmetric, ClosedFormFamily):
+class Normal(Symmetric, Centred):
     """N(x | μ, σ²) (PRML 2.3): `loc` is μ, `scale` σ, `variance` σ² and `precision` λ = 1 / σ².
 
     η = (λμ, −λ / 2) and u(x) = (x, x²).
@@ -106,3 +113,20 @@ class Normal(Symmetric, ClosedFormFamily):
 
     def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
         return gaussian_conjugate_log_normalizer(nu, (nu * (square - mean**2))[..., None, None])
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return ((point[0] - centre[0]) ** 2,)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.loc,), (self.scale**2,)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        offset = centre[0] - self.loc if "loc" in frozen else 0
+        return self._unchecked(loc=centre[0], scale=sqrt(spread[0] + offset**2))
+
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
+        new = self._estimate(rows, frozen).value
+        least = least_scale(floor, new.loc)
+        collapsed = (new.scale < least) & ("scale" not in frozen)
+        return new._replace(scale=jnp.maximum(new.scale, least)), collapsed

@@ -9,19 +9,26 @@ from jax import Array
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.closed_form import ClosedFormFamily
 from prmljax.core.constraints import positive, real
+from prmljax.core.estimation import Estimable, Estimate, Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.rows import Rows
 from prmljax.distributions.gamma import Gamma
 from prmljax.distributions.normal import Normal
+from prmljax.distributions.pairs import precision_weighted, second_part
 from prmljax.distributions.student_t import StudentT
-from prmljax.numerics.elementary import LOG_2PI, divide
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    divide,
+    trailing,
+)
 from prmljax.numerics.saddle import deviance, gamma_log_normalizer
 
 Pair = tuple[Array, Array]
 
 
 @final
-class NormalGamma(ClosedFormFamily):
+class NormalGamma(ClosedFormFamily, Estimable):
     """N(μ | μ₀, 1 / βλ) Gam(λ | a, b) (PRML 2.154), over the pair (mean μ, precision λ).
 
     `loc` is μ₀, `count` β, `concentration` a and `rate` b.
@@ -126,3 +133,17 @@ class NormalGamma(ClosedFormFamily):
             return a, second + moved * self.loc, moved + fourth * self.loc, fourth
 
         return self._fisher_through(self._replace(loc=jnp.zeros_like(self.loc)), centred)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        gamma = Gamma._of(concentration=self.concentration, rate=self.rate)
+        marginal = gamma._estimate(second_part(rows), frozen)
+        count, loc, misfit = precision_weighted(
+            rows,
+            lambda x, precision: (x[..., None], trailing(precision, 2)),
+            self.loc[..., None],
+            frozen,
+        )
+        value = self._unchecked(
+            loc=loc[..., 0], count=divide(1.0, misfit), **marginal.value._fields()
+        )
+        return Estimate(value, count + 0 * marginal.count)

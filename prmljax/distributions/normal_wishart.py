@@ -1,7 +1,7 @@
 """Joint distributions of a Gaussian's mean vector and its precision or covariance matrix."""
 
 import abc
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,12 @@ from jax import Array
 
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.constraints import positive, positive_definite, real_vector
+from prmljax.core.estimation import Estimable, Estimate, Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.rows import Rows
 from prmljax.distributions.multivariate_student_t import MultivariateStudentT
+from prmljax.distributions.pairs import precision_weighted, second_part
 from prmljax.distributions.wishart import InverseWishart, MatrixFamily, Wishart, WishartParameters
 from prmljax.numerics import matrices
 from prmljax.numerics.elementary import LOG_2PI, divide, trailing
@@ -20,12 +23,13 @@ from prmljax.numerics.saddle import deviance
 Pair = tuple[Array, Array]
 
 
-class MeanAndMatrix(WishartParameters):
+class MeanAndMatrix(WishartParameters, Estimable):
     """Given the matrix, the mean is a Gaussian with `count` times the data's precision."""
 
     loc: Array = parameter(real_vector)
     count: Array = parameter(positive)
     support = (real_vector, positive_definite)
+    _rank: ClassVar = 1
 
     def __init__(
         self,
@@ -162,6 +166,15 @@ class MeanAndMatrix(WishartParameters):
             return first, second, moved + fourth[..., None] * self.loc, fourth
 
         return self._fisher_through(self._replace(loc=jnp.zeros_like(self.loc)), centred)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        point = type(self._matrix())._point
+        marginal = self._matrix()._estimate(second_part(rows), frozen)
+        count, loc, misfit = precision_weighted(rows, lambda x, m: (x, *point(m)), self.loc, frozen)
+        value = self._unchecked(
+            loc=loc, count=divide(float(self._dim), misfit), **marginal.value._fields()
+        )
+        return Estimate(value, count + 0 * marginal.count)
 
 
 @final

@@ -6,12 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import count, nonnegative
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Counting
-from prmljax.numerics.elementary import log, times_log
+from prmljax.numerics.elementary import (
+    log,
+    times_log,
+)
 from prmljax.numerics.saddle import (
     deviance,
     factorial_excess,
@@ -23,7 +26,7 @@ from prmljax.numerics.tails import Tails, gamma_tails
 
 
 @final
-class Poisson(Counting, ClosedFormFamily):
+class Poisson(Counting, Centred):
     """λˣ exp(−λ) / x!, where `rate` is λ ≥ 0.
 
     η = (ln λ,) and u(x) = (x,).

@@ -1,6 +1,6 @@
 """Student's t of one variable."""
 
-from typing import final
+from typing import Self, final
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,12 @@ from prmljax.core.batched import guarded, parameter
 from prmljax.core.constraints import extended_positive, positive, real
 from prmljax.core.inputs import Numbers, exactly_one, parameters
 from prmljax.core.univariate import Symmetric
-from prmljax.numerics.elementary import divide, nan_unless, trailing
+from prmljax.distributions import robust
+from prmljax.numerics.elementary import (
+    divide,
+    nan_unless,
+    trailing,
+)
 from prmljax.numerics.quantiles import student_quantile
 from prmljax.numerics.saddle import digamma_rise
 from prmljax.numerics.samplers import gamma_offset_draw
@@ -37,7 +42,7 @@ def mixture_draw(key: Array, df: Array, loc: Array, gaussian: Array) -> Array:
 
 
 @final
-class StudentT(Symmetric):
+class StudentT(Symmetric, robust.ScaleMixture):
     """St(x | μ, λ, ν) (PRML 2.3.7): `df` is ν, `loc` μ, `precision` λ and `scale` 1 / √λ.
 
     The scale is 1 unless it or the precision is given. `df=inf` is the Gaussian.
@@ -94,3 +99,9 @@ class StudentT(Symmetric):
 
     def _standard_quantile(self, p: Array, q: Array) -> Array:
         return student_quantile(self.df, p, q)
+
+    def _as_vector(self) -> robust.Parameters:
+        return robust.Parameters(self.df, self.loc[..., None], trailing(self.scale, 2))
+
+    def _from_vector(self, found: robust.Parameters) -> Self:
+        return self._of(df=found.df, loc=found.loc[..., 0], scale=found.factor[..., 0, 0])

@@ -1,22 +1,31 @@
 """What the Bernoulli and the binomial share: trials with one chance of success."""
 
 import abc
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import extended_real, unit_interval
+from prmljax.core.estimation import Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, exactly_one
 from prmljax.core.univariate import Counting
-from prmljax.numerics.elementary import divide, log, nan_unless, sigmoid, softplus, times_log
+from prmljax.numerics.elementary import (
+    divide,
+    log,
+    log_ratio,
+    nan_unless,
+    sigmoid,
+    softplus,
+    times_log,
+)
 from prmljax.numerics.saddle import beta_log_normalizer, split_deviance
 
 
-class Trials(Counting, ClosedFormFamily):
+class Trials(Counting, Centred):
     """The chance is stored as it was given, as a probability or as a logit."""
 
     _probs: Array | None = parameter(unit_interval)
@@ -92,3 +101,14 @@ class Trials(Counting, ClosedFormFamily):
 
     def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
         return beta_log_normalizer(nu * chi, nu * (self._trials() - chi))
+
+    @classmethod
+    def _point(cls, x: Array, trials: Any = 1, *_: Any) -> Arrays:
+        return x, trials - x
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return tuple(self._trials() * chance for chance in self._chances()[:2]), ()
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        hits, misses = centre
+        return self._with_chance(divide(hits, hits + misses), log_ratio(hits, misses))

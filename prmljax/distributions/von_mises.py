@@ -1,19 +1,25 @@
 """The von Mises distribution of an angle."""
 
 import math
-from typing import Self, final
+from typing import Any, Self, final
 
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.centred import Centred
 from prmljax.core.constraints import nonnegative, positive, real, real_vector
+from prmljax.core.estimation import Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, parameters
 from prmljax.core.univariate import Univariate
 from prmljax.numerics import circular
-from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, nan_unless
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    divide,
+    epsilon,
+    nan_unless,
+)
 from prmljax.numerics.tails import Tails
 
 
@@ -25,7 +31,7 @@ def _polar(x: Array, y: Array) -> tuple[Array, Array]:
 
 
 @final
-class VonMises(Univariate, ClosedFormFamily):
+class VonMises(Univariate, Centred):
     """p(θ | θ₀, m) (PRML 2.179): `loc` is θ₀ and `concentration` is m ≥ 0.
 
     Any real angle, in radians, is a value. Draws lie in [−π, π]; the cdf and the quantiles run
@@ -122,3 +128,26 @@ class VonMises(Univariate, ClosedFormFamily):
 
     def _log_normalizer(self, x: Array, y: Array) -> Array:
         return circular.log_i0_of_norm(x, y)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return jnp.cos(x), jnp.sin(x)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        """Its mean is 1 − r², for the mean resultant length r (PRML 2.187)."""
+        return ((point[0] - centre[0]) ** 2 + (point[1] - centre[1]) ** 2,)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return self._expected_stats(), (self.variance * (2 - self.variance),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        angle, length = _polar(*centre)
+        lack = spread[0] / (1 + length)
+        if "concentration" in frozen:
+            return self._unchecked(loc=angle, concentration=self.concentration)
+        if "loc" in frozen:
+            lack = jnp.minimum(1, lack + 2 * length * jnp.sin((angle - self.loc) / 2) ** 2)
+            length = jnp.maximum(0, length * jnp.cos(angle - self.loc))
+        kappa = circular.concentration_from_resultant(length, lack)
+        return self._unchecked(loc=angle, concentration=kappa)

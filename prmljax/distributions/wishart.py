@@ -1,21 +1,27 @@
 """The Wishart distribution and its inverse."""
 
 import abc
-from typing import ClassVar, Self, final
+from typing import Any, ClassVar, Self, final
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
+from prmljax.core.centred import Centred
 from prmljax.core.closed_form import ClosedFormFamily
 from prmljax.core.constraints import positive, positive_definite
+from prmljax.core.estimation import Frozen
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.inputs import Numbers, Shape, as_array, is_traced, require
 from prmljax.distributions.factored import Factored
 from prmljax.numerics import matrices, wishart
 from prmljax.numerics.elementary import divide, nan_unless, over_positive, trailing
-from prmljax.numerics.shapes import shape_from_gap
+from prmljax.numerics.shapes import (
+    df_from_mean_log_det,
+    log_det_gap,
+    shape_from_gap,
+)
 
 
 class WishartParameters(Factored, ClosedFormFamily):
@@ -40,10 +46,11 @@ class WishartParameters(Factored, ClosedFormFamily):
         return matrices.gram(self.scale_tril)
 
 
-class MatrixFamily(WishartParameters):
+class MatrixFamily(WishartParameters, Centred):
     """X, or its inverse, is a Wishart."""
 
     support = positive_definite
+    _rank: ClassVar = 2
     _power: ClassVar[int]
     """1 if it is X, and −1 if it is X⁻¹."""
 
@@ -97,8 +104,7 @@ class MatrixFamily(WishartParameters):
     def _from_mean(self, mean_log_det: Array, mean: Array) -> Self:
         factor = matrices.cholesky(mean)
         gap = 2 * matrices.half_log_det(factor) - self._power * mean_log_det
-        df = 2 * shape_from_gap(gap, self._dim) + (self._dim - 1)
-        return self._with_mean_power(df, mean)
+        return self._from_centred((mean,), (gap,), frozenset())
 
     @abc.abstractmethod
     def _with_mean_power(self, df: Array, mean: Array) -> Self: ...
@@ -113,6 +119,28 @@ class MatrixFamily(WishartParameters):
 
     def _log_normalizer(self, first: Array, second: Array) -> Array:
         return wishart.log_normalizer(self._power * first, -second)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return (x if cls._power == 1 else matrices.inverse_gram(matrices.cholesky(x)),)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        relative = matrices.solve_matrix(*map(matrices.cholesky, (centre[0], point[0])))
+        return (2 * wishart.spread_divergence(relative),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self._mean_power(),), (log_det_gap((self.df - self._dim + 1) / 2, self._dim),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        if "df" in frozen:
+            df = self.df
+        elif "scale_tril" in frozen:
+            log_det = 2 * matrices.half_log_det(matrices.cholesky(centre[0])) - spread[0]
+            df = df_from_mean_log_det(log_det - 2 * self._power * self._half_log_det(), self._dim)
+        else:
+            df = 2 * shape_from_gap(spread[0], self._dim) + (self._dim - 1)
+        return self._with_mean_power(df, centre[0])
 
 
 @final

@@ -9,8 +9,9 @@ import optax
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
+from prmljax.core.iteration import check_steps
+from prmljax.core.progress import Progress
 from prmljax.core.result import Result
-from prmljax.fitting.progress import Progress
 from prmljax.numerics.elementary import epsilon
 
 _PATIENCE = 3
@@ -150,8 +151,7 @@ def descend(
     progress: bool,
 ) -> Result:
     """Minimise by `optimizer`, or by L-BFGS. An exact loss ends the loop once nothing changes."""
-    if not isinstance(steps, int) or steps < 0:
-        raise ValueError(f"steps must be a static, non-negative integer, but is {steps}")
+    check_steps(steps)
     if not jax.tree.leaves(start):
         raise ValueError("there is no free parameter: each is frozen, or is not a float")
     shape = jax.eval_shape(problem.loss, start).shape

@@ -1,21 +1,34 @@
 """The prior that the data themselves favour (PRML 3.5)."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
+from prmljax.conjugate.bernoulli import ChanceModel
+from prmljax.conjugate.categorical import ClassModel
 from prmljax.conjugate.model import ConjugateModel
+from prmljax.core.constraints import Each, nonnegative
+from prmljax.core.estimation import schema_of
 from prmljax.core.inputs import is_traced
+from prmljax.core.iteration import iterate
 from prmljax.core.result import Result
+from prmljax.core.rows import Rows
+from prmljax.distributions import polya
+from prmljax.distributions.beta import Beta
+from prmljax.distributions.dirichlet import Dirichlet
 from prmljax.distributions.inverse_gamma import InverseGamma
 from prmljax.fitting.minimize import fit
 from prmljax.fitting.unconstrain import unconstrain
 from prmljax.numerics.elementary import share
+from prmljax.numerics.fixed_point import fixed_point
 
+_COUNTS = Each(nonnegative)
 _VAGUE = {"alpha": 0.5, "beta": 0.5, "concentration": 0.5, "rate": 0, "count": 0, "df": 0}
 
 
@@ -44,6 +57,37 @@ def _learn(model: ConjugateModel, steps: int, frozen: Sequence[str], progress: b
     return result._replace(loss=result.loss * seen, history=result.history * seen)
 
 
+def _as_given(*counts: Array) -> tuple[Array, ...]:
+    return counts
+
+
+@jax.jit(static_argnames=("steps", "progress"))
+def _learn_chances(model: ChanceModel | ClassModel, steps: int, progress: bool) -> Result:
+    """A Beta or a Dirichlet by Newton's method, as the members' counts are rows of a compound."""
+    if isinstance(model, ChanceModel):
+        columns, rule = [x.ravel() for x in model._counts()], nonnegative
+    else:
+        columns, rule = [model._stats.counts.value.reshape(-1, model._dim)], _COUNTS
+    rows = Rows(tuple(columns), None, None, schema_of((rule,) * len(columns)), False, None)
+    problem, _, start = polya.Problem.of(_as_given, rows, ())
+    update, fixed = partial(polya.newton_step, _as_given), lax.stop_gradient((model, problem))
+
+    def prior(log_alpha: Array) -> Any:
+        alpha = problem.solution(log_alpha)[0]
+        if isinstance(model, ChanceModel):
+            return Beta._of(alpha=alpha[0], beta=alpha[1])
+        return Dirichlet._of(concentration=alpha)
+
+    def step(old: Array) -> tuple[Array, Array, Array]:
+        new = update(old, fixed[1])
+        loss = -fixed[0].with_prior(prior(new)).log_evidence().sum()
+        return new, lax.stop_gradient(loss), ~fixed[1].moving(new, old)
+
+    result = iterate(step, start, steps, progress, model._dtype)
+    best = prior(fixed_point(update, result.value, problem))
+    return result._replace(value=best, loss=-model.with_prior(best).log_evidence().sum())
+
+
 def empirical_bayes(
     model: ConjugateModel, *, steps: int = 200, frozen: Sequence[str] = (), progress: bool = False
 ) -> Result:
@@ -65,4 +109,6 @@ def empirical_bayes(
     members = int((np.asarray(model.count) != 0).sum()) if concrete else model.count.size
     if members < 2:
         raise ValueError(f"learning a prior needs two members with data, but there are {members}")
+    if isinstance(model, ChanceModel | ClassModel) and not frozen:
+        return _learn_chances(model, steps, progress)
     return _learn(model, steps, frozen, progress)

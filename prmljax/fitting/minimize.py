@@ -7,14 +7,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from prmljax.core.constraints import nonnegative
-from prmljax.core.distribution import Distribution
+from prmljax.core.distribution import Distribution, screened
 from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.inputs import Numbers, evaluate, is_traced, parameters, require
+from prmljax.core.inputs import Numbers
 from prmljax.core.result import Result
 from prmljax.core.univariate import Symmetric
 from prmljax.distributions.elliptical import Elliptical
@@ -22,7 +20,7 @@ from prmljax.distributions.normal_gamma import NormalGamma
 from prmljax.distributions.normal_wishart import MeanAndMatrix
 from prmljax.fitting.descent import Problem, descend
 from prmljax.fitting.unconstrain import Leaf, Raw, leaves_of, unconstrain
-from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.elementary import trailing
 from prmljax.numerics.matrices import cholesky, diagonal, solve_gram, square_norm
 
 
@@ -115,12 +113,8 @@ def _likelihood_fit(
         )
         return mean_loss(d, *jax.tree.map(lambda column: column[rows], (x, weights)))
 
-    # A row of weight 0 may hold anything, so it gets the values of a row that counts.
-    x = jax.tree.map(
-        lambda part: jnp.where(trailing(weights == 0, part.ndim - 1), part[weights.argmax()], part),
-        x,
-    )
-    weights = nan_unless(nonnegative.contains(weights), weights) / weights.mean()
+    x, weights = screened(x, weights)
+    weights /= weights.mean()
     optimizer, steps, frozen, progress = settings
     noisy = estimate if batch_size else None
     return fit(lambda d: mean_loss(d, x, weights), init, optimizer, steps, frozen, progress, noisy)
@@ -151,27 +145,9 @@ def maximum_likelihood(
         raise TypeError(f"init must be a distribution, not {type(init).__name__}; see `minimize`")
     if batch_size is not None and (key is None or batch_size < 1):
         raise ValueError("a minibatch needs a positive batch_size and a key")
-    init, x = _with_array_floats(init)._with_value(x)
-    parts, events = init._parts(x), init._parts(init.event_shape)
-    for part, event in zip(parts, events, strict=True):
-        if part.ndim != 1 + len(init.batch_shape) + len(event) or not len(part):
-            wanted = ("N ≥ 1", *init.batch_shape, *event)
-            raise ValueError(f"x must have shape {wanted}, but has shape {part.shape}")
-    rows = len(parts[0])
-    given = np.ones(rows, bool) if weights is None else weights
-    (checked,) = parameters(init._dtype, weights=(given, nonnegative))
-    if checked.shape != (rows,):
-        raise ValueError(f"weights has shape {checked.shape}, but x has {rows} rows")
-    if weights is None or not is_traced(weights):
-        unused = np.asarray(given) == 0
-        if unused.all():
-            raise ValueError("every weight is 0, so there is nothing to fit")
-        for part, support in zip(parts, init._parts(init.support), strict=True):
-            if not is_traced(part, support):
-                ok = np.asarray(evaluate(support.contains, np.asarray(part)))
-                require("x", support, (ok.T | unused).T, part)
+    init, x, checked = _with_array_floats(init)._with_rows(x, weights)
     settings = optimizer, steps, frozen, progress
-    return _likelihood_fit(init, x, checked.astype(init._dtype), batch_size, key, *settings)
+    return _likelihood_fit(init, x, checked, batch_size, key, *settings)
 
 
 @eqx.filter_jit

@@ -13,8 +13,8 @@ from jax import Array, lax
 from prmljax.core.batched import Batched, parameter
 from prmljax.core.constraints import Interval, nonnegative, positive, real
 from prmljax.core.inputs import Numbers, Shape, as_array, as_floats, is_traced, require
+from prmljax.core.progress import Progress
 from prmljax.core.result import Result
-from prmljax.fitting.progress import Progress
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import nan_unless
 

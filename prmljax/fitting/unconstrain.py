@@ -54,7 +54,7 @@ def leaves_of(node: Any, path: str = "", owner: Any = None, name: str = "") -> I
         yield Leaf(path, node, None, owner)
 
 
-def _is_named(leaf: Leaf, wanted: str) -> bool:
+def is_named(leaf: Leaf, wanted: str) -> bool:
     (parent, _, name), (other, _, asked) = leaf.path.rpartition("."), wanted.rpartition(".")
     synonym = any({name, asked} <= names for names in _SYNONYMS) and parent == other
     same = synonym and isinstance(leaf.owner, Batched) and hasattr(type(leaf.owner), asked)
@@ -100,13 +100,13 @@ def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain
     """
     leaves, frozen = list(leaves_of(obj)), (frozen,) if isinstance(frozen, str) else frozen
     for wanted in frozen:
-        if not any(_is_named(leaf, wanted) for leaf in leaves):
+        if not any(is_named(leaf, wanted) for leaf in leaves):
             known = ", ".join(leaf.path for leaf in leaves if leaf.bijection)
             raise ValueError(f"frozen names {wanted!r}, but the parameters are: {known}")
     raw: Raw = {}
     maps, fixed, others = [], [], []
     for leaf in leaves:
-        free = None if any(_is_named(leaf, wanted) for wanted in frozen) else leaf.bijection
+        free = None if any(is_named(leaf, wanted) for wanted in frozen) else leaf.bijection
         if free and leaf.path in raw:
             raise ValueError(f"two parameters have the path {leaf.path!r}")
         if free:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.numerics.elementary import divide, nan_unless, trailing
+from prmljax.numerics.elementary import divide, epsilon, nan_unless, trailing
 
 _UNROLLED = 5
 _GRAM_SCHMIDT = 32
@@ -90,6 +90,12 @@ def half_log_det(factor: Array) -> Array:
         return jnp.log(diagonal(factor)).sum(-1)
     first, *rest = (jnp.log(factor[..., i, i]) for i in range(factor.shape[-1]))
     return sum(rest, first)
+
+
+def has_full_rank(factor: Array) -> Array:
+    """Whether every pivot of a computed factor stands clear of the rounding of its row."""
+    rounding = 4 * factor.shape[-1] * epsilon(factor) * square_norm(jnp.tril(factor))
+    return (diagonal(factor) ** 2 > rounding).all(-1)
 
 
 def identity_like(a: Array) -> Array:

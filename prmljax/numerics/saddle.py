@@ -81,6 +81,12 @@ def digamma_rise(a: Array, b: Array) -> Array:
     return series + jnp.where(small, harmonic, 0)
 
 
+def digamma_lag(a: Array, x: Array) -> Array:
+    """ψ(a + x) − ψ(a) − ln(1 + x / a), which is about x / 2a² for a large a."""
+    value = divide(divide(x, a + x), 2 * a) + (stirling_slope(a + x) - stirling_slope(a))
+    return value - jax.lax.stop_gradient(jnp.where(x == 0, value, 0))
+
+
 def log_peak(a: Array) -> Array:
     """a ln a − a − ln Γ(a): the greatest log density of ln x, for x a Gamma of shape a."""
     return (jnp.log(a) - LOG_2PI) / 2 - stirling(a)

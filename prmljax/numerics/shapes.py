@@ -3,15 +3,25 @@
 Each is a Newton solve in one variable, inside a proven bracket, with implicit derivatives.
 """
 
+import math
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import by_precision, divide, epsilon, log_growth, nan_unless
+from prmljax.numerics.elementary import (
+    by_precision,
+    divide,
+    epsilon,
+    log1mexp,
+    log_growth,
+    log_ratio,
+    nan_unless,
+)
 from prmljax.numerics.roots import bracketed, implicit, newton, with_slope
-from prmljax.numerics.saddle import digamma, digamma_gap
+from prmljax.numerics.saddle import deviance, digamma, digamma_gap, digamma_rise
+from prmljax.numerics.simplex import others, shares
 
 _EULER = 0.5772156649015329
 
@@ -44,7 +54,7 @@ def _excess(a: Array) -> Array:
     return -a * jnp.expm1(-digamma_gap(a))
 
 
-def _inverse_digamma(y: Array) -> Array:
+def inverse_digamma(y: Array) -> Array:
     residual = partial(with_slope, lambda a, y: digamma(a) - y)
     fixed = lax.stop_gradient(y)
 
@@ -57,20 +67,22 @@ def _inverse_digamma(y: Array) -> Array:
 
 
 @jax.jit
-def concentration_from_logs(mean_log: Array) -> Array:
+def concentration_from_logs(mean_log: Array, slack: Array | None = None) -> Array:
     """The Dirichlet's α, on the last axis, from E[ln x].
 
     With p = exp E[ln x], the total A solves Σ excess(αₖ) − Σp × excess(A) = A (1 − Σp). Unlike
-    Σ αₖ = A, that has no term of the size of A to cancel.
+    Σ αₖ = A, that has no term of the size of A to cancel. Pass `slack` = 1 − Σp where it is
+    known better than by subtraction.
     """
     mean_log = jnp.moveaxis(mean_log, -1, 0)
-    largest = jnp.indices(mean_log.shape)[0] == mean_log.argmax(0)
-    slack = -jnp.where(largest, jnp.expm1(mean_log), jnp.exp(mean_log)).sum(0)
+    if slack is None:
+        largest = jnp.indices(mean_log.shape)[0] == mean_log.argmax(0)
+        slack = -jnp.where(largest, jnp.expm1(mean_log), jnp.exp(mean_log)).sum(0)
     slack = nan_unless((slack > 0) & jnp.isfinite(mean_log).all(0), slack)
 
     def shapes(u: Array, mean_log: Array, slack: Array) -> tuple[Array, Array]:
         total = divide(jnp.exp(u), slack)
-        return _inverse_digamma(mean_log + digamma(total)), total
+        return inverse_digamma(mean_log + digamma(total)), total
 
     def miss(u: Array, mean_log: Array, slack: Array) -> Array:
         a, total = shapes(u, mean_log, slack)
@@ -89,3 +101,39 @@ def concentration_from_logs(mean_log: Array) -> Array:
     u = bracketed(propose, *lax.stop_gradient((start, low, high)))
     u = implicit(partial(with_slope, miss), u, (mean_log, slack))
     return jnp.moveaxis(shapes(u, mean_log, slack)[0], 0, -1)
+
+
+def mean_logs(mean: Array, gap: Array) -> tuple[Array, Array]:
+    """E[ln x] and the slack of proportions, from E[x] and ln E[x] − E[ln x]."""
+    mean = shares(mean)
+    log_mean = jnp.where(mean > 0.5, jnp.log1p(-others(mean).clip(max=0.5)), jnp.log(mean))
+    return log_mean - gap, -(mean * jnp.expm1(-gap)).sum(-1)
+
+
+def shape_from_rise(rise: Array, other: Array) -> Array:
+    """The a with ψ(a + other) − ψ(a) = rise."""
+
+    def miss(u: Array, rise: Array, other: Array) -> Array:
+        return jnp.log(divide(digamma_rise(jnp.exp(u), other), rise))
+
+    # The rise is more than ln(1 + other / a), and less than that plus 1 / a.
+    low, high = jnp.log(other) - rise - log1mexp(-rise), jnp.log((other + 1) / rise)
+    return jnp.exp(newton(miss, (rise, other), high - 1, low - 1, high + 1))
+
+
+def df_from_mean_log_det(mean: Array, dim: int) -> Array:
+    """The df of a Wishart of scale I with this E[ln det X]."""
+    half = jnp.arange(dim, dtype=mean.dtype) / 2
+
+    def miss(u: Array, level: Array) -> Array:
+        return digamma(jnp.exp(u)[..., None] + half).mean(-1) - level
+
+    level = mean / dim - math.log(2)
+    high = jnp.log(inverse_digamma(level))
+    return 2 * jnp.exp(newton(miss, (level,), high, high - 40, high + 1)) + (dim - 1)
+
+
+def log_gap(x: Array, mean: Array) -> Array:
+    """x / mean − 1 − ln(x / mean), whose mean over the data is ln(mean x) − mean(ln x)."""
+    gap = divide(x - mean, mean)
+    return deviance(jnp.ones_like(gap), divide(x, mean), gap, log_ratio(x, mean))

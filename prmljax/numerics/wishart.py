@@ -64,6 +64,13 @@ def divergence(df: Array, other_df: Array, relative: Array) -> Array:
     return each.sum(-1) + df / 2 * matrices.below_diagonal_norm(relative)
 
 
+def spread_divergence(relative: Array) -> Array:
+    """KL between two centred Gaussians with factors L and L′, from L′⁻¹L."""
+    ratio = matrices.diagonal(relative)
+    each = deviance(jnp.ones_like(ratio), ratio**2, (ratio - 1) * (ratio + 1), 2 * jnp.log(ratio))
+    return (each.sum(-1) + matrices.below_diagonal_norm(relative)) / 2
+
+
 def log_normalizer(half_df: Array, rate: Array) -> Array:
     """ln Γ_D(half_df) − half_df × ln det rate."""
     lag, a = _shapes(2 * half_df, rate.shape[-1])

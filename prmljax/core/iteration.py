@@ -1,0 +1,47 @@
+"""The loop of a method that has its own step, such as EM."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.progress import Progress
+from prmljax.core.result import Result
+from prmljax.numerics.fixed_point import choose
+
+
+def check_steps(steps: int) -> None:
+    if not isinstance(steps, int) or steps < 0:
+        raise ValueError(f"steps must be a static, non-negative integer, but is {steps}")
+
+
+def iterate(
+    step: Callable[[Any], tuple[Any, Array, Array]],
+    state: Any,
+    steps: int,
+    progress: bool,
+    dtype: Any,
+) -> Result:
+    """Repeat `step(state)`, which gives (state, loss, converged). A NaN loss ends the loop."""
+    check_steps(steps)
+    bar = Progress(steps)
+
+    def running(carry: tuple[Result, Array]) -> Array:
+        return carry[1] & ~carry[0].converged & (carry[0].steps < steps)
+
+    def advance(carry: tuple[Result, Array]) -> tuple[Result, Array]:
+        old = carry[0]
+        state, loss, converged = step(old.value)
+        good = jnp.isfinite(loss)
+        history = old.history.at[old.steps].set(jnp.where(good, loss, jnp.nan))
+        new = Result(state, loss, converged, old.steps + 1, None)
+        carry = choose(good, new, old._replace(history=None))._replace(history=history), good
+        if progress:
+            bar.report(carry[0].steps, ~running(carry))
+        return carry
+
+    history = jnp.full(steps + 1, jnp.nan, dtype)
+    start = Result(state, history[0], jnp.array(False), jnp.int32(0), history)
+    result = lax.while_loop(running, advance, (start, jnp.array(True)))[0]
+    return result._replace(history=result.history[:steps])

@@ -1,0 +1,72 @@
+"""Where EM starts: k-means from greedy k-means++ seeds (Arthur and Vassilvitskii 2007)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.averages import along
+from prmljax.numerics.blocks import map_blocks
+from prmljax.numerics.matrices import matmul
+
+_SAMPLE = 4096  # rows that place the centres
+_SPREAD_SAMPLE = 512
+_LLOYD_STEPS = 10
+
+
+def typical_spread(x: Array, weights: Array) -> Array:
+    """A positive scale for each entry of a row, which outliers do not inflate.
+
+    It is the median absolute deviation of evenly spaced rows; failing that, the mean absolute
+    deviation of all; and for a constant, its size or 1.
+    """
+    x, weights = lax.stop_gradient((x, along(weights / weights.sum(), x)))
+    stride = -(-len(x) // _SPREAD_SAMPLE)
+    some = jnp.where(weights[::stride] > 0, x[::stride], jnp.nan)
+    median = jnp.nanmedian(some, 0)
+    centre = jnp.where(jnp.isnan(median), x[0], median)
+    spread = jnp.where(centre == 0, 1, abs(centre))
+    for better in (weights * abs(x - centre)).sum(0), jnp.nanmedian(abs(some - centre), 0):
+        spread = jnp.where(better > 0, better, spread)
+    return spread
+
+
+def _square_distances(x: Array, centres: Array) -> Array:
+    return ((x[:, None] - centres) ** 2).sum(-1).clip(max=1e30)
+
+
+def _centres(key: Array, x: Array, weights: Array, count: int) -> Array:
+    tries = 2 + int(math.log(count))
+
+    def add(nearest: Array, key: Array) -> tuple[Array, Array]:
+        odds = weights * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-30)
+        candidates = x[jax.random.choice(key, len(x), (tries,), p=odds / odds.sum())]
+        after = jnp.minimum(nearest[:, None], _square_distances(x, candidates))
+        best = (weights[:, None] * after).sum(0).argmin()
+        return after[:, best], candidates[best]
+
+    def lloyd(_: int, centres: Array) -> Array:
+        members = jax.nn.one_hot(_square_distances(x, centres).argmin(1), count, dtype=x.dtype).T
+        mass = (members * weights).sum(1, keepdims=True)
+        return jnp.where(mass > 0, matmul(members * weights, x) / mass, centres)
+
+    seeds = lax.scan(add, jnp.full_like(weights, jnp.inf), jax.random.split(key, count))[1]
+    return lax.fori_loop(0, _LLOYD_STEPS, lloyd, seeds)
+
+
+def first_responsibilities(key: Array, features: Array, weights: Array, count: int) -> Array:
+    """Those of equal, round Gaussians at the centres. Hard ones would pin a chance at 0 for good."""
+    features, weights = lax.stop_gradient((features, weights / weights.sum()))
+    x = some = features / typical_spread(features, weights)
+    first, second = jax.random.split(key)
+    if len(x) > _SAMPLE:
+        some = x[jax.random.choice(first, len(x), (_SAMPLE,), p=weights)]
+        weights = jnp.full(_SAMPLE, 1 / _SAMPLE, x.dtype)
+    centres = _centres(second, some, weights, count)
+    variance = (weights * _square_distances(some, centres).min(1)).sum() / x.shape[1] + 1e-6
+
+    def soften(x: Array) -> Array:
+        return jax.nn.softmax(-_square_distances(x, centres) / (2 * variance))
+
+    return map_blocks(soften, x, centres.size)

@@ -1,0 +1,72 @@
+"""Fitting counts out of a total, which may differ from row to row."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.averages import means
+from prmljax.core.constraints import Composition, Each, count
+from prmljax.core.estimation import Estimable
+from prmljax.core.inputs import Numbers, as_array, cast
+from prmljax.core.rows import Rows, Schema
+
+SUCCESSES = Schema(
+    (("x", count), ("total_count", count)), ("at most total_count", lambda x, n: x <= n)
+)
+CLASSES = Schema(
+    (("x", Each(count)), ("total_count", count)),
+    ("counts that sum to total_count", lambda x, n: Composition(n).contains(x)),
+)
+
+
+class Totalled(Estimable):
+    total_count: Array
+    _schema: ClassVar[Schema]  # type: ignore[misc]
+
+    def _known(self, rows: Rows) -> tuple[Array, ...]:
+        return (self.total_count,) * (len(rows.columns) == 1)
+
+    @classmethod
+    def fit(
+        cls,
+        x: Numbers,
+        *,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+        total_count: Numbers = None,
+        **fixed: Numbers,
+    ) -> Self:
+        """The distribution of greatest likelihood, with the arguments that every `fit` has.
+
+        `total_count` is one number, one for each member, or one for each row. Vectors of counts
+        do not need it. The result has `total_count` as it was given, so totals for each row add a
+        row axis to its batch. If they are not given, or the rows are in groups, each member has
+        the mean of its rows' totals, rounded.
+        """
+        template, frozen = cls._template(x, fixed)
+        counts = as_array("x", x)
+        if total_count is None and not cls._rank:
+            raise TypeError(f"{cls.__name__}.fit needs total_count, the number of trials")
+        given = counts.sum(-1) if total_count is None else as_array("total_count", total_count)
+        column, lead = given, counts.shape[: counts.ndim - cls._rank]
+        if 0 < given.ndim < len(lead) and given.shape == lead[-given.ndim :]:
+            column = (jnp if isinstance(given, Array) else np).broadcast_to(given, lead)
+        options = {"groups": groups, "num_groups": num_groups, "missing": missing}
+        d, rows = template._fit((x, column), frozen, weights=weights, **options)
+        if total_count is None or (given.ndim and groups is not None):
+            return d._replace(total_count=_mean_total(rows))
+        total = cast(given, d._dtype) if column is not given else rows.columns[1]
+        d = d.broadcast_to(np.broadcast_shapes(d.batch_shape, total.shape))
+        return d._replace(total_count=jnp.broadcast_to(total, d.batch_shape))
+
+
+@jax.jit
+def _mean_total(rows: Rows) -> Array:
+    rows = jax.lax.stop_gradient(rows).indexed()
+    (rough,) = means(rows, lambda x, n: (n,))[1]
+    return jnp.round(rough + means(rows, lambda x, n, rough: (n - rough,), rough)[1][0])

@@ -1,0 +1,134 @@
+"""Maximum likelihood one row at a time (PRML 2.3.5)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.centred import Centred
+from prmljax.core.distribution import Distribution
+from prmljax.core.estimation import Frozen
+from prmljax.core.exponential_family import ExponentialFamily
+from prmljax.core.inputs import Numbers
+from prmljax.core.progress import Progress
+from prmljax.core.result import Result
+from prmljax.core.rows import Rows
+from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
+from prmljax.fitting.unconstrain import is_named, leaves_of, unconstrain
+from prmljax.numerics.compensated import Total
+
+Schedule = Callable[[Array], Array]
+
+
+def _in_mean_parameters(
+    init: Any, x: Any, schedule: Schedule, frozen: Frozen, progress: bool
+) -> Any:
+    """The estimate after each step of μ ← μ + α (u(x) − μ), which is the Fisher-scaled score."""
+    centred, count = isinstance(init, Centred), len(init._parts(x)[0])
+    bar = Progress(count)
+
+    def observed(x: Any) -> tuple:
+        if not centred:
+            return init.sufficient_stats(x)
+        return init._point(x, *init._known(Rows._of(columns=(x,))))
+
+    def towards(total: Total, target: Array, size: Array) -> Total:
+        """A whole step lands on the target exactly, however far away the start is."""
+        moved = total.plus(size * ((target - total.value) - total.error))
+        return Total.of(target + 0 * moved.value).where(size == 1, moved)
+
+    def step(state: tuple, at: tuple[Array, Any]) -> tuple[tuple, tuple]:
+        (centre, spread), (n, x) = state, at
+        size, point = jnp.asarray(schedule(n.astype(init._dtype)), init._dtype), observed(x)
+        new = [towards(c, u, size) for c, u in zip(centre, point, strict=True)]
+        if spread:
+            # The old rows are now further from the centre, by the divergence of their own.
+            old, now = (tuple(c.value for c in totals) for totals in (centre, new))
+            drifts, own = init._divergence(old, now), init._divergence(point, now)
+            spread = [
+                towards(s.plus(jnp.where(size == 1, 0, drift)), d, size)
+                for s, drift, d in zip(spread, drifts, own, strict=True)
+            ]
+        if progress:
+            bar.report(n, n == count)
+        return (new, spread), (tuple(c.value for c in new), tuple(s.value for s in spread))
+
+    start = init._centred() if centred else (init.mean_params, ())
+    state = tuple([Total.of(x) for x in part] for part in start)
+    centre, spread = lax.scan(step, state, (jnp.arange(1, count + 1, dtype=jnp.int32), x))[1]
+    if not centred:
+        return init._from_mean(*centre)
+    each = init.broadcast_to((count, *init.batch_shape))
+    return each._holding(frozen, each._from_centred(centre, spread, frozen))
+
+
+def _by_score(init: Any, x: Any, schedule: Schedule, frozen: Sequence[str], progress: bool) -> Any:
+    leaves, structure = list(leaves_of(init)), jax.tree.structure(init)
+    free = [bool(leaf.bijection) and not any(is_named(leaf, p) for p in frozen) for leaf in leaves]
+
+    def observe(d: Any, x: Any) -> Any:
+        score = jax.tree.leaves(jax.grad(lambda d: -d.log_prob(x).sum())(d))
+        return structure.unflatten(
+            [g if f else jnp.zeros_like(g) for g, f in zip(score, free, strict=True)]
+        )
+
+    return robbins_monro(observe, init, x, schedule, progress=progress).history
+
+
+@eqx.filter_jit
+def _sequential(
+    init: Any, x: Any, schedule: Schedule, fisher: bool, frozen: Any, progress: bool
+) -> Result:
+    history = (_in_mean_parameters if fisher else _by_score)(init, x, schedule, frozen, progress)
+    valid = history._valid()
+    good = valid.reshape(len(valid), -1).all(1)
+    steps = jnp.where(good, jnp.arange(1, len(good) + 1, dtype=jnp.int32), 0).max()
+    history = history._spoiled(valid)
+    last = len(good) - 1 if fisher else steps - 1
+    value = jax.tree.map(lambda h, first: jnp.where(last < 0, first, h[last]), history, init)
+    return Result(value, -value.log_prob(x).mean(0).sum(), good[-1], jnp.int32(last + 1), history)
+
+
+def sequential_mle(
+    init: Distribution,
+    x: Numbers,
+    schedule: Schedule | None = None,
+    *,
+    fisher: bool = True,
+    frozen: Sequence[str] = (),
+    progress: bool = False,
+) -> Result:
+    """Robbins-Monro on the log-likelihood of the rows `x`, `(N, *batch, *event)` (PRML 2.135).
+
+    `history` is a distribution that holds the estimate after each row: NaN while the rows are
+    too few for one. `loss` is the mean negative log-likelihood at `value`.
+
+    Args:
+        init: The start.
+        x: The rows, in the order of the steps.
+        schedule: Gives α_N. By default it is 1 / N.
+        fisher: Step in the mean parameters of an exponential family. With α_N = 1 / N that gives
+            the batch estimate after every row. Otherwise follow the score in the stored parameters.
+        frozen: The names of parameters to hold fixed.
+        progress: Whether to show a progress bar.
+
+    >>> pj.sequential_mle(pj.Poisson(9.0), [1, 2, 6]).history
+    Poisson(rate=[1. , 1.5, 3. ])
+    """
+    if not isinstance(init, ExponentialFamily if fisher else Distribution):
+        hint = "an exponential family; pass fisher=False" if fisher else "a distribution"
+        raise TypeError(f"{type(init).__name__} is not {hint}")
+    frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    unconstrain(init, frozen=frozen)  # refuses an unknown name
+    init, x, _ = init._with_rows(x)
+    held: Any = frozen
+    if fisher and isinstance(init, Centred):
+        held = frozenset(map(init._field_of, frozen))
+    elif fisher and frozen:
+        raise ValueError(f"to freeze a parameter of {type(init).__name__}, pass fisher=False")
+    return _sequential(
+        init, x, PowerSchedule(1) if schedule is None else schedule, fisher, held, progress
+    )

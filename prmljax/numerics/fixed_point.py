@@ -1,0 +1,74 @@
+"""Iterate a contraction member by member, and differentiate its fixed point implicitly."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import epsilon, trailing
+
+T = TypeVar("T")
+_MAX_STEPS = 1000
+
+
+def choose(condition: Array, new: T, old: T) -> T:
+    """`where` on two pytrees. The condition covers the leading axes of every leaf."""
+
+    def leaf(x: Array, y: Array) -> Array:
+        return jnp.where(trailing(condition, jnp.ndim(x) - condition.ndim), x, y)
+
+    return jax.tree.map(leaf, new, old)
+
+
+def _solve_near_identity(linear: Callable[[T], T], b: T) -> T:
+    """Richardson's iteration, which converges as fast as the contraction does."""
+
+    def advance(state: tuple) -> tuple:
+        x, _, count = state
+        step = jax.tree.map(jnp.subtract, b, linear(x))
+        x = jax.tree.map(jnp.add, x, step)
+        pairs = zip(jax.tree.leaves(step), jax.tree.leaves(x), strict=True)
+        moving = [jnp.nanmax(abs(s)) > epsilon(s) ** 0.75 * jnp.nanmax(abs(v)) for s, v in pairs]
+        return x, jnp.stack(moving).any(), count + 1
+
+    return lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), advance, (b, True, 0))[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def fixed_point(update: Callable[[T, Any], T], point: T, params: Any) -> T:
+    """`point`, with the derivatives, to any order, of a solution of x = update(x, params)."""
+    return point
+
+
+@fixed_point.defjvp
+def _fixed_point_jvp(update: Callable, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    point, params = fixed_point(update, *primals), primals[1]
+    push = jax.jvp(partial(update, point), (params,), (tangents[1],))[1]
+    slope = jax.linearize(lambda x: update(x, params), point)[1]
+
+    def linear(v: Any) -> Any:
+        return jax.tree.map(jnp.subtract, v, slope(v))
+
+    return point, lax.custom_linear_solve(linear, push, _solve_near_identity, _solve_near_identity)
+
+
+def settle(
+    update: Callable[[T, Any], T], moving: Callable[[T, T], Array], start: T, params: Any
+) -> tuple[T, Array]:
+    """The fixed point of `update`, and which members reached it.
+
+    A member stops once `moving(new, old)` is false, so it does not depend on the others.
+    """
+    start, fixed = lax.stop_gradient((start, params))
+
+    def advance(state: tuple) -> tuple:
+        old, active, count = state
+        new = update(old, fixed)
+        return choose(active, new, old), active & moving(new, old), count + 1
+
+    state = start, jnp.ones_like(moving(start, start)), 0
+    point, active, _ = lax.while_loop(lambda s: s[1].any() & (s[2] < _MAX_STEPS), advance, state)
+    return fixed_point(update, point, params), ~active
