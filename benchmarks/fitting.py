@@ -1,7 +1,11 @@
 """Estimators."""
 
+import warnings
+from functools import partial
+
+import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 import prmljax as pj
 from benchmarks.contest import OURS, Contest, contest, largest_error, log_uniform
@@ -33,3 +37,56 @@ def empirical_bayes():
 
     sides, error = {OURS: ours, "SciPy": with_scipy}, largest_error(with_scipy(tol=1e-14))
     return Contest("Beta-binomial `empirical_bayes`, 1e5 groups", 2, sides, error, 1e-3)
+
+
+@contest
+def gaussian_em():
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    rng, (rows, dim, count) = np.random.default_rng(0), (200_000, 8, 16)
+    centres, own = rng.normal(0, 2, (count, dim)), rng.integers(count, size=rows)
+    shapes = np.eye(dim) + rng.normal(0, 0.2, (count, dim, dim))
+    x = centres[own] + np.einsum("nij,nj->ni", shapes[own], rng.normal(size=(rows, dim)))
+    x = x.astype(np.float32)
+    weights, units = np.full(count, 1 / count), np.tile(np.eye(dim), (count, 1, 1))
+    start, table = pj.Mixture(weights, pj.MultivariateNormal(x[:count], units)), jnp.asarray(x)
+
+    def ours():
+        found = pj.em(start, table, steps=10, tol=0).value
+        return found.weights, found.components.loc, found.components.covariance
+
+    def with_sklearn(data):
+        given = {"weights_init": weights, "means_init": x[:count], "precisions_init": units}
+        model = GaussianMixture(
+            count, max_iter=10, tol=0, reg_covar=0, init_params="random_from_data", **given
+        )
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.fit(data)
+        return model.weights_, model.means_, model.covariances_
+
+    sides = {OURS: ours, "scikit-learn, float32": partial(with_sklearn, x)}
+    error = largest_error(with_sklearn(x.astype(float)))
+    return Contest("EM, 2e5 rows, D = 8, 16 full covariances, 10 steps", 4, sides, error, 1e-3)
+
+
+@contest
+def student_t_fits():
+    rng, timed = np.random.default_rng(0), 20
+    x = (3 + 2 * rng.standard_t(rng.uniform(2, 8, 1000), (200, 1000))).astype(np.float32)
+    table, some = jnp.asarray(x), x[:, :timed].astype(float)
+
+    def ours():
+        d = pj.StudentT.fit(table)
+        return d.df, d.loc, d.scale
+
+    def with_scipy(**options):
+        return tuple(np.transpose([stats.t.fit(column, **options) for column in some.T]))
+
+    def tightly(f, start, args, disp):
+        return optimize.fmin(f, start, args, xtol=1e-9, ftol=1e-12, maxfun=10**4, disp=disp)
+
+    sides, error = {OURS: ours, "SciPy": with_scipy}, largest_error(with_scipy(optimizer=tightly))
+    return Contest(
+        "1,000 Student t fits of 200 rows", 50, sides, error, 1e-3, {"SciPy": 1000 / timed}
+    )

@@ -17,7 +17,7 @@ from jax import Array, lax
 from numpy.polynomial import legendre
 
 from prmljax.core.inputs import common_shape
-from prmljax.core.univariate import Counting, Univariate
+from prmljax.core.univariate import Univariate
 from prmljax.distributions.von_mises import VonMises
 from prmljax.numerics.elementary import by_precision, nan_unless, trailing
 from prmljax.numerics.tails import normal_tails
@@ -75,7 +75,8 @@ def _chances(cdfs: Callable[[Array], Array], cuts: Array) -> Array:
 
 
 def _require_continuous(name: str, d: Any) -> None:
-    if not isinstance(d, Univariate) or isinstance(d, Counting | VonMises):
+    on_line = isinstance(d, Univariate) and d.event_shape == () and not isinstance(d, VonMises)
+    if not on_line or d.support.integer:
         kind = type(d).__name__
         raise TypeError(f"{name} must be a continuous distribution on a line, not a {kind}")
 
@@ -85,7 +86,7 @@ def _greater(p: Univariate, q: Univariate) -> Array:
     shape = common_shape(p=p.batch_shape, q=q.batch_shape)
     ok, like = p._valid() & q._valid(), jnp.zeros(shape, p._dtype)
     pair = [d.broadcast_to(shape)._spoiled(ok) for d in (p, q)]
-    if type(p) is type(q):
+    if type(p) is type(q) and all(x.shape == shape for x in jax.tree.leaves(pair)):
         return _best(jax.tree.map(lambda *x: jnp.stack(x, -1), *pair))[..., 0]
     cuts = jnp.concatenate([_cuts(lax.stop_gradient(d)._quantile, like) for d in pair])
     return nan_unless(ok, _chances(lambda x: jnp.stack([d.cdf(x) for d in pair], -1), cuts)[..., 0])

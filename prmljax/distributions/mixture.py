@@ -167,7 +167,7 @@ class Mixture(Univariate):
         return self._average(length * jnp.sin(loc)), self._average(length * jnp.cos(loc))
 
     def _offsets(self) -> Any:
-        """Each component's mean less the mixture's. An infinite mean leaves that to its variance."""
+        """Each component's mean less the mixture's. An infinite mean shows in its variance."""
 
         def offset(own: Array, whole: Array) -> Array:
             return jnp.where(jnp.isinf(own), 0, own - jnp.expand_dims(whole, self._axis))
@@ -241,7 +241,8 @@ class Mixture(Univariate):
             error, slope = _residual(x, d, *levels)
             return -error / slope, abs(error) < epsilon(x) ** 0.6
 
-        root = bracketed(propose, d._average(own), own.min(-1), own.max(-1))
+        low, high = own.min(-1), own.max(-1)
+        root = bracketed(propose, low / 2 + high / 2, low, high)
         return implicit(_residual, root, params)
 
 

@@ -17,7 +17,7 @@ from prmljax.core.averages import means
 from prmljax.core.estimation import Estimable, Estimate, Frozen, if_finite, least_scale
 from prmljax.core.rows import Rows
 from prmljax.numerics import matrices
-from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, log, share, trailing
+from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, log, nan_unless, share, trailing
 from prmljax.numerics.fixed_point import choose, settle
 from prmljax.numerics.saddle import deviance, digamma_lag
 from prmljax.numerics.summation import Outer
@@ -151,7 +151,8 @@ class ScaleMixture(Estimable):
             # The search is local, so the Gaussian limit is tried as well.
             trial = matrices.cholesky(jax.lax.stop_gradient(covariance))
             level = -matrices.half_log_det(trial) - loc.shape[-1] * (LOG_2PI + 1) / 2
-            light = (found.df == jnp.inf) | (level >= _mean_log_likelihood(found, rows))
+            level -= 16 * epsilon(level) * (1 + abs(level))  # so that rounding never decides
+            light = (found.df == jnp.inf) | (level > _mean_log_likelihood(found, rows))
             light &= matrices.has_full_rank(trial)
             factor = matrices.cholesky(choose(light, covariance, matrices.identity_like(trial)))
             found = choose(light, Parameters(jnp.full_like(count, jnp.inf), loc, factor), found)
@@ -160,7 +161,7 @@ class ScaleMixture(Estimable):
             pivots = matrices.diagonal(found.factor)
             apart = pivots > epsilon(pivots) * abs(found.loc) / 8
             apart = apart.all(-1) & matrices.has_full_rank(found.factor)
-            found = found._replace(factor=choose(apart, found.factor, found.factor * jnp.nan))
+            found = found._replace(factor=nan_unless(trailing(apart, 2), found.factor))
         return Estimate(self._from_vector(found), count, converged)
 
     def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
@@ -178,6 +179,5 @@ class ScaleMixture(Estimable):
             new = _parameters(start, given, frozen)
         lack = jnp.maximum(least_scale(floor, new.loc) - matrices.diagonal(new.factor), 0)
         factor = new.factor + lack[..., None] * matrices.identity_like(new.factor)
-        return self._from_vector(new._replace(factor=factor)), (lack > 0).any(-1) & (
-            not _holds_scale(frozen)
-        )
+        collapsed = (lack > 0).any(-1) & (not _holds_scale(frozen))
+        return self._from_vector(new._replace(factor=factor)), collapsed

@@ -15,6 +15,12 @@ _SPREAD_SAMPLE = 512
 _LLOYD_STEPS = 10
 
 
+def _median(x: Array) -> Array:
+    """The upper median over axis 0, without the NaNs. `jnp.nanmedian` widens to float64."""
+    middle = (x == x).sum(0, jnp.int32, keepdims=True) // 2
+    return jnp.take_along_axis(jnp.sort(x, 0), middle, 0)[0]
+
+
 def typical_spread(x: Array, weights: Array) -> Array:
     """A positive scale for each entry of a row, which outliers do not inflate.
 
@@ -24,10 +30,10 @@ def typical_spread(x: Array, weights: Array) -> Array:
     x, weights = lax.stop_gradient((x, along(weights / weights.sum(), x)))
     stride = -(-len(x) // _SPREAD_SAMPLE)
     some = jnp.where(weights[::stride] > 0, x[::stride], jnp.nan)
-    median = jnp.nanmedian(some, 0)
+    median = _median(some)
     centre = jnp.where(jnp.isnan(median), x[0], median)
     spread = jnp.where(centre == 0, 1, abs(centre))
-    for better in (weights * abs(x - centre)).sum(0), jnp.nanmedian(abs(some - centre), 0):
+    for better in (weights * abs(x - centre)).sum(0), _median(abs(some - centre)):
         spread = jnp.where(better > 0, better, spread)
     return spread
 
@@ -56,7 +62,7 @@ def _centres(key: Array, x: Array, weights: Array, count: int) -> Array:
 
 
 def first_responsibilities(key: Array, features: Array, weights: Array, count: int) -> Array:
-    """Those of equal, round Gaussians at the centres. Hard ones would pin a chance at 0 for good."""
+    """Those of equal, round Gaussians at the centres. Hard ones would pin a chance at 0."""
     features, weights = lax.stop_gradient((features, weights / weights.sum()))
     x = some = features / typical_spread(features, weights)
     first, second = jax.random.split(key)
