@@ -9,8 +9,10 @@ from hypothesis import HealthCheck, settings
 
 import prmljax
 
+# Test workers share a GPU, of which each would otherwise claim three quarters.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
     "seeded",

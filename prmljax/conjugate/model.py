@@ -1,6 +1,7 @@
 """The protocol that every conjugate model follows."""
 
 import abc
+from collections.abc import Hashable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -12,11 +13,12 @@ from jax import Array
 from prmljax.core.batched import Batched, guarded, spoil
 from prmljax.core.constraints import nonnegative, unit_interval
 from prmljax.core.distribution import Distribution
-from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, parameters
+from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, is_traced, parameters
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.statistics import Statistics
 from prmljax.core.table import Table
 from prmljax.numerics.elementary import divide, nan_unless, trailing
+from prmljax.numerics.sharding import all_reduce, sharded_alike
 
 P = TypeVar("P", bound=Distribution)
 S = TypeVar("S", bound=Statistics)
@@ -133,7 +135,8 @@ class ConjugateModel(Batched, Generic[P, S]):
         batch = common_shape(model=self.batch_shape, prior=prior.batch_shape)
         dtype = max(self._dtype, prior._dtype)
         model = self._astype(dtype).broadcast_to(batch)
-        return model._replace(_prior=prior._astype(dtype).broadcast_to(batch), _improper=False)
+        model = model._replace(_prior=prior._astype(dtype).broadcast_to(batch), _improper=False)
+        return sharded_alike(model, len(batch))
 
     def update(
         self,
@@ -159,15 +162,14 @@ class ConjugateModel(Batched, Generic[P, S]):
         """`update` for one observation `(*batch, *event)`. The model stays a valid `scan` carry."""
         return self._observe((x,), weight, missing)
 
-    def _update(
+    def _read(
         self,
         columns: tuple,
         weights: Numbers,
         groups: Numbers,
         num_groups: int | None,
         missing: str,
-        single: bool = False,
-    ) -> Self:
+    ) -> Table:
         table = Table.read(
             self._schema,
             columns,
@@ -180,7 +182,30 @@ class ConjugateModel(Batched, Generic[P, S]):
             missing=missing,
         )
         common_shape(model=self.batch_shape, data=table.rows.batch_shape)
-        model, finite, narrow = _absorb(self._astype(table.rows.columns[0].dtype), table.rows)
+        return table
+
+    def _absorb(self, rows: Rows) -> tuple[Self, Array, Array | None]:
+        """The new model, whether the rows' statistics are finite, and where they are `narrow`."""
+        return _absorb(self._astype(rows.columns[0].dtype), rows)
+
+    def _update(
+        self,
+        columns: tuple,
+        weights: Numbers,
+        groups: Numbers,
+        num_groups: int | None,
+        missing: str,
+        single: bool = False,
+    ) -> Self:
+        table = self._read(columns, weights, groups, num_groups, missing)
+        model, finite, narrow = self._absorb(table.rows)
+        if table.rows.spans_hosts():
+            if not (is_traced(finite) or finite):
+                raise ValueError(
+                    "a row on one of the hosts is bad, or the statistics overflow; "
+                    "to find it, call `update` on each host's own rows"
+                )
+            return model
         table.verify(finite, single)
         if narrow is not None:
             table.warn_if_blurred(narrow)
@@ -213,6 +238,14 @@ class ConjugateModel(Batched, Generic[P, S]):
         common_shape(model=self.batch_shape, other=other.batch_shape)
         dtype = max(self._dtype, other._dtype)
         return _merge(self._astype(dtype), other._astype(dtype)._stats)
+
+    def all_reduce(self, axis_name: Hashable) -> Self:
+        """Inside `shard_map`, the data of all the shards along a mesh axis, or a tuple of axes.
+
+        It is `merge` over the shards, so data that they all held beforehand count once for each.
+        To add to such a model, reduce one that started empty and `merge` the result.
+        """
+        return self._replace(_stats=all_reduce(type(self._stats).merged, self._stats, axis_name))
 
     def discount(self, factor: Numbers) -> Self:
         """Multiply the weight of every row so far by a factor in [0, 1]. The prior stays whole."""
@@ -266,6 +299,7 @@ def _merge(model: ConjugateModel, stats: Statistics) -> Any:
     batch = np.broadcast_shapes(model.batch_shape, own)
     model = model.broadcast_to(batch)
     stats = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(own) :]), stats)
+    model, stats = sharded_alike((model, stats), len(batch))
     return model._replace(_stats=model._stats.merged(stats))
 
 

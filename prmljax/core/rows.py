@@ -1,18 +1,23 @@
 """A table of observations on the device: which rows count, and sums over them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.core.constraints import Constraint, nonnegative
-from prmljax.core.inputs import Shape
+from prmljax.core.inputs import Shape, is_traced
 from prmljax.core.pytree import Pytree
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.sharding import Split, varying_like
 from prmljax.numerics.summation import Groups, sum_rows
+
+T = TypeVar("T")
 
 
 class Schema(NamedTuple):
@@ -59,6 +64,13 @@ class Rows(Pytree):
     omit: bool = eqx.field(static=True)
     num_groups: int | None = eqx.field(static=True)
     groups: Groups | None = None
+    """The index of each shard's rows, one after another."""
+    split: Split = eqx.field(static=True, init=False, default=Split())
+    """How the rows lie on devices. It is read here, as a trace hides most of it."""
+
+    def __post_init__(self) -> None:
+        batch = self.batch_shape if self.num_groups is None else ()
+        self.split = Split.of((self.columns, self.weights, self.ids), len(batch))
 
     @property
     def batch_shape(self) -> Shape:
@@ -68,11 +80,21 @@ class Rows(Pytree):
         x, constraint = self.columns[0], self.schema.columns[0][1]
         return x.shape[1 : x.ndim - constraint.ndim]
 
+    def spans_hosts(self) -> bool:
+        """Whether some of the rows are concrete, but out of this process's reach."""
+        arrays = [x for x in jax.tree.leaves(self) if isinstance(x, Array) and not is_traced(x)]
+        return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
+
     def indexed(self) -> "Rows":
         """Ready for `sum`. It takes one pass over the ids."""
         if self.ids is None or self.num_groups is None:
             return self
-        return self._replace(groups=Groups.of(self.ids, self.num_groups))
+        groups = self.split.map(partial(Groups.of, count=self.num_groups), self.ids)
+        return self._replace(groups=groups)
+
+    def by_shard(self, f: Callable[..., T], merge: Callable[[T, T], T], *table: Any) -> T:
+        """`f(rows, *table)` for the rows that each device holds, and the results merged."""
+        return self.split.reduce(f, merge, self._replace(split=Split()), *table)
 
     def ids_in_range(self) -> Array:
         ids, count = self.ids, self.num_groups
@@ -85,7 +107,9 @@ class Rows(Pytree):
 
         if self.groups is None:
             return each()
-        return lax.cond(self.groups.sizes.sum() == len(ids), lambda: jnp.array(True), each)
+        counted = self.groups.sizes.sum() == len(ids)
+        counted = varying_like(counted, self)
+        return lax.cond(counted, lambda: counted, lambda: counted | each())
 
     def sum(self, term: Callable[..., tuple], *table: Array) -> tuple[Total, ...]:
         """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.
@@ -110,13 +134,19 @@ class Rows(Pytree):
             clean = [nan_unless(trailing(ok, max(0, x.ndim - ok.ndim)), x) for x in clean]
             return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table)
 
-        return sum_rows(screened, (self.columns, self.weights), table, self.groups)
+        def of_shard(rows: Rows, *table: Array) -> tuple[Total, ...]:
+            return sum_rows(screened, (rows.columns, rows.weights), table, rows.groups)
+
+        def merge(first: tuple, second: tuple) -> tuple[Total, ...]:
+            return tuple(map(Total.plus, first, second))
+
+        return self.by_shard(of_shard, merge, *table)
 
     def count_and_sum(self, term: Callable[..., tuple[Array, ...]]) -> tuple[Total, ...]:
         """The total weight, and then the same as `sum`."""
         if self.groups is None or self.weights is not None or self.omit:
             return self.sum(lambda weight, *columns: (weight, *term(weight, *columns)))
-        sums, sizes = self.sum(term), self.groups.sizes
+        sums, sizes = self.sum(term), self.split.reduce(lambda x: x, jnp.add, self.groups.sizes)
         ok = ~jnp.isnan(sums[0].value).reshape(len(sizes), -1).any(1)
         dtype, low = sums[0].value.dtype, sizes % 4096  # two parts, each exact as a float
         count = Total.of(nan_unless(ok, (sizes - low).astype(dtype))).plus(low.astype(dtype))

@@ -26,7 +26,7 @@ class ClassCounts(Statistics):
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
-        return spoil(rows.ids_in_range(), cls._of_rows(rows))
+        return spoil(rows.ids_in_range(), rows.by_shard(cls._of_rows, cls.merged))
 
     @classmethod
     def _of_rows(cls, rows: Rows) -> Self:
@@ -40,7 +40,9 @@ class ClassCounts(Statistics):
             jnp.int32
         )
         weights = None if rows.weights is None else jnp.broadcast_to(rows.weights, x.shape).ravel()
-        flat = Rows((x.ravel(),), weights, cells.ravel(), rows.schema, rows.omit, size * members)
+        flat = rows._replace(
+            columns=(x.ravel(),), weights=weights, ids=cells.ravel(), num_groups=size * members
+        )
         (counts,) = flat.indexed().sum(lambda w, x: (w,))
         counts = Total(*(part.reshape(*batch, size) for part in counts))
         count = Total.of(counts.value.sum(-1)).plus(counts.error.sum(-1))

@@ -34,6 +34,8 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
 
     A loop over the nodes compiles one small kernel, and needs no memory for a node axis. The
     partial derivatives are sums of the same kind, so reverse mode stores nothing per node.
+    On an accelerator the loop is unrolled, since each step would be a launch and a pass over
+    memory.
     """
 
     def total(g: Callable[..., list[Array]], count: int, params: tuple) -> list[Array]:
@@ -41,7 +43,8 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
             return [s + row[1] * v for s, v in zip(sums, g(row[0], *params), strict=True)], None
 
         zeros = [jnp.zeros_like(params[0])] * count
-        return jax.lax.scan(add, zeros, jnp.asarray(rule, params[0].dtype))[0]
+        loop = partial(jax.lax.scan, add, zeros, jnp.asarray(rule, params[0].dtype))
+        return jax.lax.platform_dependent(cpu=loop, default=partial(loop, unroll=True))[0]
 
     def with_partials(node: Array, *params: Array) -> list[Array]:
         value, pullback = jax.vjp(partial(f, node), *params)

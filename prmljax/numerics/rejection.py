@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prmljax.numerics.sharding import may_be_sharded, varying_like
+
 _LANES, _SMALL = 32, 4096
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
@@ -45,38 +47,62 @@ def _uniform_pair(seed: Array, index: Array, attempt: Array, wide: bool) -> list
     return [_to_uniform(x.astype(jnp.uint64) << 32 | y.astype(jnp.uint64)) for x, y in pairs]
 
 
+def _positions(like: Array) -> Array:
+    """The index of each element in row-major order, with no reshape to disturb a sharding."""
+    index = jnp.zeros_like(like, jnp.uint32)
+    for axis, length in enumerate(like.shape):
+        index = index * length + lax.broadcasted_iota(jnp.uint32, like.shape, axis)
+    return index
+
+
+def _in_whole_rounds(attempt: Callable[..., Array], params: tuple[Array, ...]) -> Array:
+    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, count = state
+        fresh = attempt(_positions(values), count, *params)
+        return jnp.where(values == jnp.inf, fresh, values), count + 1
+
+    state = jnp.full_like(params[0], jnp.inf), jnp.uint32(0)
+    return lax.while_loop(lambda state: (state[0] == jnp.inf).any(), retry, state)[0]
+
+
+def _in_lanes(attempt: Callable[..., Array], params: tuple[Array, ...]) -> Array:
+    shape, size = params[0].shape, params[0].size
+    flat = [jnp.pad(p.ravel(), (0, -size % _LANES), constant_values=jnp.nan) for p in params]
+    index = jnp.arange(len(flat[0]), dtype=jnp.uint32)
+
+    def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        values, pending, count = state
+        bit = pending & -pending
+        chosen = index[::_LANES] + 31 - lax.clz(bit | 1)
+        value = attempt(chosen, count, *(p[chosen] for p in flat))
+        values = values.at[jnp.where(pending == 0, len(index), chosen)].set(value, mode="drop")
+        again = value == jnp.inf
+        return values, jnp.where(again, pending, pending ^ bit), jnp.where(again, count + 1, 1)
+
+    values = attempt(index, jnp.uint32(0), *flat)
+    bits = ((values == jnp.inf).astype(jnp.uint32) << index % _LANES).reshape(-1, _LANES)
+    pending = bits.sum(1, dtype=jnp.uint32)
+    state = values, pending, jnp.ones_like(pending)
+    return lax.while_loop(lambda state: state[1].any(), retry, state)[0][:size].reshape(shape)
+
+
 def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: Array) -> Array:
     """Call `propose(u, v, *params)` on fresh uniforms until no element is rejected.
 
     `propose` gives (value, rejected). After one round over everything, the elements form rows of
     32, each with a bit mask of its rejections. A further round serves one element of each
     row, so it costs 1/32 as much. A small array just repeats whole rounds, and so compiles
-    `propose` once. The result has no derivative of its own.
+    `propose` once. So does a sharded one, whose rows would straddle devices. The uniforms depend
+    only on the element and its attempt, so both ways agree. The result has no derivative.
     """
-    params = tuple(jnp.broadcast_arrays(*lax.stop_gradient(params)))
-    shape, size, wide = params[0].shape, params[0].size, params[0].dtype == jnp.float64
-    if size == 0:
+    params = varying_like(tuple(jnp.broadcast_arrays(*lax.stop_gradient(params))), key, params)
+    if params[0].size == 0:
         return jnp.zeros_like(params[0])
-    seed, lanes = jax.random.bits(key, (2,), jnp.uint32), _LANES if size > _SMALL else 1
-    flat = [jnp.pad(p.ravel(), (0, -size % lanes), constant_values=jnp.nan) for p in params]
-    index = jnp.arange(len(flat[0]), dtype=jnp.uint32)
+    seed, wide = jax.random.bits(key, (2,), jnp.uint32), params[0].dtype == jnp.float64
 
     def attempt(index: Array, count: Array, *params: Array) -> Array:
         value, rejected = propose(*_uniform_pair(seed, index, count, wide), *params)
         return jnp.where(rejected, jnp.inf, value)  # one output, so that it is one kernel
 
-    def retry(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        values, pending, count = state
-        bit = pending & -pending
-        chosen = index[::lanes] + 31 - lax.clz(bit | 1)
-        value = attempt(chosen, count, *(p[chosen] for p in flat))
-        values = values.at[jnp.where(pending == 0, len(index), chosen)].set(value, mode="drop")
-        return values, jnp.where(value == jnp.inf, pending, pending ^ bit), count + 1
-
-    if lanes == 1:
-        state = jnp.zeros_like(flat[0]), jnp.ones_like(index), jnp.uint32(0)
-    else:
-        values = attempt(index, jnp.uint32(0), *flat)
-        bits = ((values == jnp.inf).astype(jnp.uint32) << index % lanes).reshape(-1, lanes)
-        state = values, bits.sum(1, dtype=jnp.uint32), jnp.uint32(1)
-    return lax.while_loop(lambda state: state[1].any(), retry, state)[0][:size].reshape(shape)
+    whole = params[0].size <= _SMALL or any(map(may_be_sharded, params))
+    return (_in_whole_rounds if whole else _in_lanes)(attempt, params)

@@ -18,6 +18,7 @@ from jax import Array, lax
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.matrices import from_triangle, outer
+from prmljax.numerics.sharding import varying_like
 
 MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
 _ROWS_PER_SLOT = 256
@@ -95,10 +96,20 @@ class Groups(NamedTuple):
     def of(cls, ids: Array, count: int) -> "Groups":
         """Rows whose id is outside [0, count) belong to no group."""
 
-        def step(sizes: Array, block: Array, _: Array, is_new: Array) -> Array:
-            return _add_at(sizes, block, is_new.astype(jnp.int32))
+        def tally(numbers: int) -> Array:
+            # An accelerator's threads queue for a counter, so a large group needs several.
+            copies = 1 if numbers == _CPU_BLOCK else max(1, min(len(ids), numbers) // (count or 1))
 
-        sizes = _per_platform(partial(_fold, step, jnp.zeros(count, jnp.int32), ids), len(ids))
+            def step(sizes: Array, block: Array, row: Array, is_new: Array) -> Array:
+                if copies > 1:
+                    block = jnp.where((block >= 0) & (block < count), block, -1)
+                    block = block * copies + row % copies
+                return _add_at(sizes, block, is_new.astype(jnp.int32))
+
+            zeros = varying_like(jnp.zeros(count * copies, jnp.int32), ids)
+            return _fold(step, zeros, ids, numbers).reshape(count, copies).sum(1, dtype=jnp.int32)
+
+        sizes = tally(_CPU_BLOCK) if len(ids) <= _CPU_BLOCK else _per_platform(tally, len(ids))
         slots = jnp.maximum(-(-sizes // _ROWS_PER_SLOT), 1)
         return cls(ids, sizes, jnp.cumulative_sum(slots, dtype=jnp.int32, include_initial=True))
 
@@ -214,7 +225,7 @@ def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool)
             return tuple(total.plus(_block_sum(part, is_new)) for total, part in pairs)
 
         zeros = tuple(Total.of(jnp.zeros(x.shape[1:], x.dtype)) for x in like)
-        return _fold(add, zeros, rows, numbers // width, padded)
+        return _fold(add, varying_like(zeros, rows, table), rows, numbers // width, padded)
 
     def into_slots(groups: Groups, numbers: int) -> tuple:
         narrow = numbers == _CPU_BLOCK and sum(math.prod(x.shape[1:]) for x in like) <= _NARROW
@@ -228,6 +239,7 @@ def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool)
 
         shapes = jax.eval_shape(lanes, rows)
         zeros = [jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in shapes]
+        zeros = varying_like(zeros, rows, table)
         sums = _fold(add, zeros, rows, numbers // (math.isqrt(width) if narrow else width), padded)
         return _from_paired_columns(sums, held) if narrow else tuple(sums)
 

@@ -1,0 +1,173 @@
+"""Work on rows that are spread over devices, so that each device reads only its own.
+
+The compiler partitions elementwise work by itself, but it gathers a whole array onto every
+device before it slices blocks from the sharded axis. So such loops are run for each shard.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+T = TypeVar("T")
+_SHARD = object()  # the name of the mapped axis, where there is no mesh axis to name
+
+
+def varying_like(tree: T, *others: Any) -> T:
+    """`tree`, typed to differ between shards as `others` do. Loops in `shard_map` need that."""
+
+    def axes(x: Any) -> frozenset:
+        return jax.typeof(x).manual_axis_type.varying
+
+    wanted = reduce(operator.or_, map(axes, jax.tree.leaves(others)), frozenset[Hashable]())
+
+    def widen(x: Array) -> Array:
+        lacking = wanted - axes(x)
+        return lax.pcast(x, tuple(lacking), to="varying") if lacking else x
+
+    return jax.tree.map(widen, tree)
+
+
+def may_be_sharded(x: Array) -> bool:
+    """Whether `x` is on a mesh that the compiler can split it over."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes + mesh.explicit_axes)
+
+
+def sharded_as(like: Array, f: Callable[..., Array]) -> Callable[..., Array]:
+    """`f`, with its result sharded as `like` is. JAX cannot infer that for a gather."""
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.auto_axes(f, out_sharding=sharding) if any(sharding.spec) else f
+
+
+def all_reduce(merge: Callable[[T, T], T], tree: T, axis_name: Hashable) -> T:
+    """Merge every shard's `tree` over a named axis, or a tuple of them. All get the same bits.
+
+    `psum` would round compensated sums and cannot pool centred ones, and `all_gather` holds a
+    copy for each shard. This is a tree of log₂(shards) merges onto shard 0, then a broadcast.
+    """
+    for axis in axis_name if isinstance(axis_name, tuple | list) else (axis_name,):
+        size, index = lax.axis_size(axis), lax.axis_index(axis)
+        tree = varying_like(tree, index)
+        for stride in (1 << level for level in range((size - 1).bit_length())):
+            other = lax.ppermute(tree, axis, [((i + stride) % size, i) for i in range(size)])
+            tree = jax.tree.map(partial(jnp.where, index + stride < size), merge(tree, other), tree)
+        only_first = partial(jnp.where, index == 0)
+        tree = lax.psum(jax.tree.map(lambda x, f=only_first: f(x, jnp.zeros_like(x)), tree), axis)
+    return tree
+
+
+def _spec(x: Array, ndim: int) -> tuple:
+    """The mesh axes that each of the first `ndim` axes is known to be split over, or None."""
+    sharding = jax.typeof(x).sharding if isinstance(x, Tracer) else x.sharding
+    return (*sharding.spec, *(None,) * ndim)[:ndim]  # type: ignore[union-attr]
+
+
+def _typed(x: Array, mesh: AbstractMesh, spec: PartitionSpec) -> Array:
+    """Over Explicit axes a sharding is part of the type, and JAX never changes it unasked."""
+    if not mesh.are_all_axes_explicit:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def sharded_alike(tree: T, ndim: int) -> T:
+    """Every leaf, with its first `ndim` axes sharded as in the first leaf that splits them."""
+    for x in jax.tree.leaves(tree):
+        if isinstance(x, Array) and may_be_sharded(x) and any(spec := _spec(x, ndim)):
+            mesh = jax.typeof(x).sharding.mesh
+            return jax.tree.map(partial(_typed, mesh=mesh, spec=PartitionSpec(*spec)), tree)
+    return tree
+
+
+class Split(NamedTuple):
+    """How arrays of shape (rows, *batch, ...) are divided among devices. By default they are not.
+
+    It is static. In the methods, `rows` is a tree of such arrays and of scalars, `shared` is
+    arrays of shape (*batch, ...), and `f` closes over no traced value.
+    """
+
+    mesh: AbstractMesh | None = None
+    axes: tuple = ()
+    """The mesh axes that split the rows."""
+    batch: tuple = ()
+    """Those that split each batch axis."""
+    pieces: int = 0
+    """Where the axes cannot be known, the rows are cut into as many pieces as they could be in,
+    and the compiler places the pieces."""
+
+    @classmethod
+    def of(cls, rows: Any, batch_ndim: int = 0) -> "Split":
+        """The split of the first array that has one.
+
+        A concrete array tells its sharding, and so does a traced one over Explicit axes. Over
+        Auto axes, a traced array tells only its mesh.
+        """
+        for x in jax.tree.leaves(rows):
+            if not (isinstance(x, Array) and x.ndim and x.size and may_be_sharded(x)):
+                continue
+            mesh, spec = jax.typeof(x).sharding.mesh, _spec(x, 1 + batch_ndim)
+            if any(spec):
+                axes = spec[0] if isinstance(spec[0], tuple) else spec[:1] if spec[0] else ()
+                return cls(mesh, axes, spec[1:])
+            sizes = {axis: mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1}
+            pieces = math.gcd(len(x), math.prod(sizes.values()))
+            if isinstance(x, Tracer) and pieces > 1:
+                evident = list(sizes.values()) == [pieces] and not (batch_ndim or mesh.manual_axes)
+                return cls(mesh, tuple(sizes)) if evident else cls(mesh, pieces=pieces)
+        return cls()
+
+    def map(self, f: Callable[..., T], rows: Any, *shared: Any) -> T:
+        """`f(rows, *shared)` for each shard. The results are joined on axis 0, and stay split."""
+        return self._run(f, None, rows, shared)
+
+    def reduce(self, f: Callable[..., T], merge: Callable[[T, T], T], rows: Any, *shared: Any) -> T:
+        """`f(rows, *shared)` for each shard. The results are (*batch, ...), and are merged."""
+        return self._run(f, merge, rows, shared)
+
+    def _run(self, f: Callable, merge: Callable | None, rows: Any, shared: tuple) -> Any:
+        mesh, batch = self.mesh, self.batch
+        if mesh is None:
+            return f(rows, *shared)
+
+        def local(rows: Any, shared: tuple) -> Any:
+            result = f(rows, *shared)
+            name = _SHARD if self.pieces else self.axes
+            return all_reduce(merge, result, name) if merge else result
+
+        def cut(x: Array) -> Array:
+            return x.reshape(self.pieces, -1, *x.shape[1:]) if jnp.ndim(x) else x
+
+        if self.pieces:
+            mapped = jax.tree.map(lambda x: 0 if jnp.ndim(x) else None, rows)
+            each = jax.vmap(local, (mapped, None), None if merge else 0, _SHARD)
+            result = each(jax.tree.map(cut, rows), shared)
+            return result if merge else jax.tree.map(lambda x: lax.collapse(x, 0, 2), result)
+
+        def spec_of(names: tuple, x: Array) -> PartitionSpec:
+            pairs = zip(names, jnp.shape(x), strict=False)
+            return PartitionSpec(*(name if length > 1 else None for name, length in pairs))
+
+        whole = (self.axes or None, *batch)
+        specs = tuple(
+            jax.tree.map(partial(spec_of, names), tree)
+            for names, tree in ((whole, rows), (batch, shared))
+        )
+        out = PartitionSpec(*(batch if merge else whole))
+        run = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)
+        return run(*jax.tree.map(lambda x, spec: _typed(x, mesh, spec), (rows, shared), specs))
+
+
+def map_rows(f: Callable[..., T], rows: Any, *shared: Any) -> T:
+    """`f(rows, *shared)`, where row i of each result depends on row i of `rows` alone.
+
+    Each device works on the rows that it holds, and the results are sharded as they were. Call
+    it inside `jit`, and pass every traced value through `shared`.
+    """
+    return Split.of(rows).map(f, rows, *shared)
