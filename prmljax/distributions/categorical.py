@@ -18,7 +18,7 @@ from prmljax.distributions.choices import Choices
 from prmljax.numerics.elementary import (
     times_log,
 )
-from prmljax.numerics.simplex import categorical_draw
+from prmljax.numerics.simplex import categorical_draw, pick
 
 
 @cache
@@ -76,8 +76,7 @@ class Categorical(Choices):
         return -times_log(*self._chances()).sum(-1)
 
     def _log_prob(self, x: Array) -> Array:
-        members = jnp.indices(self.batch_shape, jnp.int32, sparse=True)
-        return self._chances()[1][(*members, x.astype(jnp.int32))]
+        return pick(self._chances()[1], x.astype(jnp.int32))
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return categorical_draw(key, self._chances()[0], shape)

@@ -8,6 +8,7 @@ from prmljax.numerics.elementary import divide, share
 from prmljax.numerics.rejection import open_uniform
 from prmljax.numerics.saddle import factorial_excess, log_peak, mixing_term
 from prmljax.numerics.samplers import binomial_draw, gamma_offset_draw
+from prmljax.numerics.sharding import sharded_as, varying_like
 
 
 def _is_largest(x: Array) -> Array:
@@ -78,27 +79,36 @@ def dirichlet_draw(key: Array, a: Array) -> Array:
     return shares(a * jnp.exp(offsets - lax.stop_gradient(offsets.max(-1, keepdims=True))))
 
 
+def pick(values: Array, classes: Array) -> Array:
+    """`values[..., classes]` for each member, where `classes` broadcasts against the batch."""
+
+    def take(values: Array, classes: Array) -> Array:
+        values = lax.broadcast_to_rank(values, classes.ndim + 1)
+        return jnp.take_along_axis(values, classes[..., None], -1, mode="clip")[..., 0]
+
+    classes = classes + jnp.zeros_like(values[..., 0], classes.dtype)
+    return sharded_as(classes, take)(values, classes)
+
+
 @jax.jit(static_argnames="shape")
 def categorical_draw(key: Array, probs: Array, shape: tuple[int, ...]) -> Array:
     """Class indices, (*shape, *batch), by descending a tree of pairwise sums.
 
     Each draw costs log K. A cumulative sum would do too, but would round small classes away.
     """
-    batch, depth = probs.shape[:-1], (probs.shape[-1] - 1).bit_length()
-    levels = [
-        jnp.pad(probs.reshape(-1, probs.shape[-1]), ((0, 0), (0, 2**depth - probs.shape[-1])))
-    ]
+    depth = (probs.shape[-1] - 1).bit_length()
+    levels = [jnp.pad(probs, [(0, 0)] * (probs.ndim - 1) + [(0, 2**depth - probs.shape[-1])])]
     for _ in range(depth):
-        levels.append(levels[-1][:, ::2] + levels[-1][:, 1::2])
+        levels.append(levels[-1][..., ::2] + levels[-1][..., 1::2])
     heap = jnp.concatenate([levels[-1], *levels[::-1]], -1)  # node i has children 2i and 2i + 1
-    member = jnp.arange(len(heap), dtype=jnp.int32).reshape(batch)
 
     def descend(node: Array, key: Array) -> tuple[Array, None]:
-        left, right = heap[member, 2 * node], heap[member, 2 * node + 1]
+        left, right = pick(heap, 2 * node), pick(heap, 2 * node + 1)
         rare = open_uniform(key, left) <= jnp.minimum(left, right) / (left + right)
         return 2 * node + (rare == (right < left)).astype(jnp.int32), None
 
-    root = jnp.ones(shape + batch, jnp.int32)
+    root = jnp.ones(shape + probs.shape[:-1], jnp.int32) * jnp.ones_like(probs[..., 0], jnp.int32)
+    root = varying_like(root, key)
     return lax.scan(descend, root, jax.random.split(key, depth))[0] - 2**depth
 
 
