@@ -11,6 +11,8 @@ from jax import Array
 
 from prmljax.numerics.elementary import by_precision, trailing
 
+_WIDE_STEP = 8
+
 
 @cache
 def legendre(count: int) -> np.ndarray:
@@ -34,8 +36,7 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
 
     A loop over the nodes compiles one small kernel, and needs no memory for a node axis. The
     partial derivatives are sums of the same kind, so reverse mode stores nothing per node.
-    On an accelerator the loop is unrolled, since each step would be a launch and a pass over
-    memory.
+    On an accelerator a step takes several nodes, since it is a launch and a pass over memory.
     """
 
     def total(g: Callable[..., list[Array]], count: int, params: tuple) -> list[Array]:
@@ -44,7 +45,7 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
 
         zeros = [jnp.zeros_like(params[0])] * count
         loop = partial(jax.lax.scan, add, zeros, jnp.asarray(rule, params[0].dtype))
-        return jax.lax.platform_dependent(cpu=loop, default=partial(loop, unroll=True))[0]
+        return jax.lax.platform_dependent(cpu=loop, default=partial(loop, unroll=_WIDE_STEP))[0]
 
     def with_partials(node: Array, *params: Array) -> list[Array]:
         value, pullback = jax.vjp(partial(f, node), *params)
