@@ -57,6 +57,8 @@ from prmljax.fitting.minimize import maximum_likelihood, minimize, natural_gradi
 from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
 from prmljax.fitting.sequential import sequential_mle
 from prmljax.fitting.unconstrain import unconstrain
+from prmljax.runtime.storage import load, save
+from prmljax.runtime.stream import stream
 
 __all__ = [
     "Bernoulli",
@@ -116,13 +118,16 @@ __all__ = [
     "empirical_bayes",
     "jeffreys_log_prior",
     "kl_divergence",
+    "load",
     "maximum_likelihood",
     "minimize",
     "natural_gradient",
     "prob_best",
     "prob_greater",
     "robbins_monro",
+    "save",
     "sequential_mle",
+    "stream",
     "total_variance",
     "unconstrain",
 ]

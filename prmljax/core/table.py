@@ -4,6 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -30,7 +31,8 @@ def _read_ids(groups: Numbers) -> Any:
     except ValueError as error:
         raise ValueError(str(error).replace("real numbers", "integer ids") + _ENCODE) from None
     if ids.dtype.kind not in "biu":
-        declared = getattr(groups, "dtype", None)  # a pandas or Polars integer column with gaps
+        # An integer column with gaps. pandas and Polars declare a `dtype`, and PyArrow a `type`.
+        declared = getattr(groups, "dtype", getattr(groups, "type", None))
         if ids.size and not str(declared).lower().startswith(("int", "uint")):
             raise ValueError(f"groups must hold integer ids, but holds {ids.dtype}{_ENCODE}")
         ids = np.where(np.isnan(ids), -1, ids).astype(np.int64)
@@ -137,12 +139,18 @@ class Table:
         rows = Rows(tuple(arrays), shared, ids, schema, missing == "omit", num_groups)
         return cls(rows, names, given, given_ids)
 
+    def head(self, count: int) -> "Table":
+        """A copy of the first rows, on the host."""
+        arrays = self.rows, self.given, self.given_ids
+        rows, given, ids = jax.tree.map(lambda x: np.array(x[:count] if x.ndim else x), arrays)
+        return Table(rows, self.names, given, ids)
+
     def _skipped(self) -> Any:
         rows = self.rows
         skip = rows.schema.skipped(tuple(map(_host, rows.columns)), _host(rows.weights), rows.omit)
         return skip | (_host(rows.ids) == -1) if rows.omit and rows.ids is not None else skip
 
-    def verify(self, finite: Array, single: bool = False) -> None:
+    def verify(self, finite: Array | bool, single: bool = False) -> None:
         """Raise for the first bad row that is concrete.
 
         `finite` says whether the statistics came out finite. If they did, the rows are good,
@@ -177,6 +185,18 @@ class Table:
                 f"the statistics of x overflow {rows.columns[0].dtype}; "
                 "rescale the data, or turn on jax_enable_x64"
             )
+
+    def verify_on_host(self) -> None:
+        """`verify`, for NumPy rows whose statistics are not yet known."""
+        rows, skip = self.rows, None
+        with np.errstate(all="ignore"):
+            tests = [ok for _, _, ok in rows.schema.tests(rows.columns, rows.weights)]
+        if rows.ids is not None and rows.num_groups is not None:
+            tests.append(rows.ids.view(np.uint32) < rows.num_groups)
+        for ok in tests:
+            if not ok.all():
+                skip = self._skipped() if skip is None else skip
+                self.verify(bool((ok | skip).all()))
 
     def warn_if_blurred(self, narrow: Array) -> None:
         """Warn if the cast lost the spread of x. `narrow` marks the members where it may have."""

@@ -1,0 +1,1 @@
+"""Work that reaches outside the process: streams, checkpoints and files."""
