@@ -81,7 +81,11 @@ def student_t_fits():
         return d.df, d.loc, d.scale
 
     def with_scipy(**options):
-        return tuple(np.transpose([stats.t.fit(column, **options) for column in some.T]))
+        # From its default start, SciPy is slower and often stops short of the maximum.
+        fits = [
+            stats.t.fit(c, 4, loc=np.median(c), scale=stats.iqr(c) / 1.5, **options) for c in some.T
+        ]
+        return tuple(np.transpose(fits))
 
     def tightly(f, start, args, disp):
         return optimize.fmin(f, start, args, xtol=1e-9, ftol=1e-12, maxfun=10**4, disp=disp)

@@ -15,6 +15,7 @@ from prmljax.distributions.bernoulli import Bernoulli
 from prmljax.distributions.beta import Beta
 from prmljax.distributions.beta_binomial import BetaBinomial
 from prmljax.distributions.binomial import Binomial
+from prmljax.distributions.totals import SUCCESSES
 from prmljax.numerics.elementary import log_ratio
 from prmljax.numerics.evidence import beta_penalty
 from prmljax.numerics.saddle import mixing_entropy
@@ -83,9 +84,7 @@ class BinomialModel(ChanceModel[BinomialCounts], init=False):
     """
 
     _stats_type: ClassVar = BinomialCounts
-    _schema: ClassVar = Schema(
-        (("x", count), ("total_count", count)), ("at most total_count", lambda x, n: x <= n)
-    )
+    _schema: ClassVar = SUCCESSES
 
     def update(  # type: ignore[override]
         self,

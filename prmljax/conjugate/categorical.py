@@ -1,6 +1,5 @@
 """Models of the chances of K classes under a Dirichlet prior (PRML 2.2.1)."""
 
-from functools import cache
 from typing import Any, ClassVar, Self, TypeVar, final
 
 import jax.numpy as jnp
@@ -9,11 +8,11 @@ from jax import Array
 
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.batched import guarded
-from prmljax.core.constraints import Each, count, up_to
+from prmljax.core.constraints import Each, count
 from prmljax.core.inputs import Numbers, Shape, as_shape, parameters
 from prmljax.core.rows import Schema
 from prmljax.core.vector_statistics import ClassCounts, MultinomialCounts
-from prmljax.distributions.categorical import Categorical
+from prmljax.distributions.categorical import Categorical, class_schema
 from prmljax.distributions.dirichlet import Dirichlet
 from prmljax.distributions.dirichlet_multinomial import DirichletMultinomial
 from prmljax.distributions.multinomial import Multinomial
@@ -45,12 +44,6 @@ class ClassModel(ConjugateModel[Dirichlet, S]):
         return dirichlet_penalty(self._prior.concentration, self._stats.counts.value)
 
 
-@cache
-def _class_schema(classes: int) -> Schema:
-    """One object for each size, since a schema is part of the key of compiled code."""
-    return Schema((("x", up_to(classes - 1)),), coded=True)
-
-
 @final
 class CategoricalModel(ClassModel[ClassCounts], init=False):
     """Class indices from 0 to K − 1, with a Dirichlet prior on their chances.
@@ -63,7 +56,7 @@ class CategoricalModel(ClassModel[ClassCounts], init=False):
 
     @property
     def _schema(self) -> Any:  # type: ignore[override]
-        return _class_schema(self._dim)
+        return class_schema(self._dim)
 
     @guarded
     def predictive(self) -> Categorical:

@@ -25,7 +25,7 @@ _SPREADS = ("scale_tril", "scale")
 
 class Estimate(NamedTuple):
     value: Any
-    count: Array
+    weight: Array
     """The rows' total weight: NaN after a bad row, or if a sum has overflowed."""
     converged: Any = True
     attained: Any = True
@@ -197,8 +197,8 @@ class Estimable(Distribution):
 def _fitted(template: Estimable, rows: Rows, frozen: Frozen) -> tuple[Estimate, Array, Array, Any]:
     rows = rows.indexed()
     found = template._estimate(rows, frozen)
-    count = nan_unless(rows.ids_in_range(), found.count)
+    count = nan_unless(rows.ids_in_range(), found.weight)
     value = template._holding(frozen, found.value)
     valid = value._valid() & (count > 0)
-    found = found._replace(value=spoil(valid, value), count=count)
+    found = found._replace(value=spoil(valid, value), weight=count)
     return found, jnp.isfinite(count).all(), valid, value._narrow()

@@ -19,7 +19,7 @@ from prmljax.core.result import Result
 from prmljax.core.rows import Rows
 from prmljax.distributions.independent import Independent
 from prmljax.distributions.mixture import Mixture
-from prmljax.distributions.seeding import first_responsibilities, typical_spread
+from prmljax.distributions.seeding import first_responsibilities, typical
 from prmljax.distributions.von_mises import VonMises
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.fixed_point import choose, fixed_point
@@ -112,7 +112,7 @@ def _differentiable(found: Mixture, given: Mixture, data: _Data, frozen: Frozen)
 
 def _prepare(mixture: Mixture, x: Any, weights: Array) -> _Data:
     x, weights = screened(x, weights)
-    floor = _FLOOR * typical_spread(mixture._parts(x)[0], weights)
+    floor = _FLOOR * typical(mixture._parts(x)[0], weights)[1]
     return _Data(x, weights / weights.sum(), floor)
 
 
@@ -145,12 +145,12 @@ def _restarted(
     parts = VonMises._point(*parts) if isinstance(_base(blank.components), VonMises) else parts
     features = jnp.concatenate([part.reshape(len(part), -1) for part in parts], 1)
 
-    def run(key: Array) -> Result:
-        first = first_responsibilities(key, features, data.weights, len(blank.weights))
+    def run(key: Array, squash: Array) -> Result:
+        first = first_responsibilities(key, features, data.weights, len(blank.weights), squash)
         start = _maximize(blank, data, first, frozen, warm=False)[0]
         return _run(start, data, frozen, steps, tol, False)
 
-    runs = jax.vmap(run)(jax.random.split(key, restarts))
+    runs = jax.vmap(run)(jax.random.split(key, restarts), np.arange(restarts) % 2 == 1)
     # A collapsed run has the greatest likelihood, so it counts only if all have collapsed.
     best = jnp.lexsort((runs.loss, runs.value[1].any(1), jnp.isnan(runs.loss)))[0]
     result = jax.tree.map(lambda x: x[best], runs)

@@ -89,7 +89,7 @@ class Lomax(Univariate, Estimable):
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         count, (mean,) = means(rows, lambda x: (x,))
-        scale, flags = self.scale, []
+        scale, flags = self.scale, list[Array]()
         within = Range(jnp.maximum(mean * 1e-30, jnp.finfo(mean.dtype).tiny), mean)
         if "scale" not in frozen and "concentration" in frozen:
             a, start = self.concentration, mean * self.concentration

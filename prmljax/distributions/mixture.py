@@ -13,6 +13,7 @@ from prmljax.core.constraints import Composition, Each, Interval
 from prmljax.core.distribution import Distribution
 from prmljax.core.inputs import Numbers, Shape, common_shape, parameters
 from prmljax.core.univariate import Counting, Univariate
+from prmljax.distributions.multivariate_normal import MultivariateNormal
 from prmljax.distributions.von_mises import VonMises
 from prmljax.numerics.blocks import map_blocks
 from prmljax.numerics.elementary import epsilon, log, trailing
@@ -33,7 +34,7 @@ def _union(support: Any, axis: int) -> Any:
         return Each(constraints.count)
     if not isinstance(support, Interval):
         return support
-    ends = {"low": jnp.min, "high": jnp.max}
+    ends: dict[str, Any] = {"low": jnp.min, "high": jnp.max}
     wide = {k: f(x, axis) for k, f in ends.items() if jnp.ndim(x := getattr(support, k)) > axis}
     return support._replace(**wide) if wide else support
 
@@ -54,12 +55,12 @@ class Mixture(Univariate):
     A mixture of scalars that have a cdf has one too, with quantiles and intervals.
 
     >>> d = pj.Mixture([0.25, 0.75], pj.Normal([0.0, 4.0], 1.0))
-    >>> d.mean, d.responsibilities(2.0)
-    (Array(3., dtype=float32), Array([0.25, 0.75], dtype=float32))
+    >>> print(d.mean, d.responsibilities(2.0).round(3))
+    3.0 [0.25 0.75]
     """
 
-    weights: Array = parameter(constraints.simplex)
     components: Any
+    weights: Array = parameter(constraints.simplex)
 
     def __init__(self, weights: Numbers, components: Distribution) -> None:
         if not isinstance(components, Distribution):
@@ -107,7 +108,7 @@ class Mixture(Univariate):
         from prmljax.distributions.em import fit_mixture  # which is built on this class
 
         settings = num_components, restarts, steps, tol
-        return fit_mixture(family, x, weights, key, fixed, *settings)  # type: ignore[return-value]
+        return fit_mixture(family, x, weights, key, fixed, *settings)
 
     @property
     def _axis(self) -> int:
@@ -141,7 +142,11 @@ class Mixture(Univariate):
         events = self._parts(self.event_shape)
 
         def block(x: Any) -> tuple[Array, Array]:
-            return normalize(log(shares(self.weights)) + self.components.log_prob(self._beside(x)))
+            prior = log(shares(self.weights))
+            if isinstance(self.components, MultivariateNormal) and (self._axis, x.ndim) == (0, 2):
+                total, each = normalize(prior[:, None] + self.components._log_prob_table(x), 0)
+                return total, each.T
+            return normalize(prior + self.components.log_prob(self._beside(x)))
 
         leads = {p.shape[: p.ndim - len(e)] for p, e in zip(self._parts(x), events, strict=True)}
         lead = leads.pop()
@@ -226,7 +231,7 @@ class Mixture(Univariate):
         return Tails(near, below < above, self._log_prob(x) - near)
 
     def _bounds(self) -> tuple[Numbers, Numbers]:
-        low, high = (jnp.broadcast_to(x, self.weights.shape) for x in self._scalars()._bounds())
+        low, high = (jnp.asarray(x, self._dtype) for x in self._scalars()._bounds())
         used = self.weights > 0
         return jnp.where(used, low, jnp.inf).min(-1), jnp.where(used, high, -jnp.inf).max(-1)
 

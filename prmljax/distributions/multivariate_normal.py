@@ -88,6 +88,11 @@ class MultivariateNormal(Elliptical, Centred):
     def _standard_log_prob(self, z: Array, dim: Array) -> Array:
         return -(matrices.square_norm(z) + dim * LOG_2PI) / 2
 
+    def _log_prob_table(self, x: Array) -> Array:
+        """(K, N), for K members and N rows. With the rows last, a CPU vectorises every step."""
+        z = matrices.matmul(matrices.invert(self.scale_tril), x.T - self.loc[:, :, None])
+        return -((z * z).sum(1) + self._dim * LOG_2PI) / 2 - self._half_log_det()[:, None]
+
     def _given(self, z: Array, loc: Array, factor: Array) -> Self:
         return self._unchecked(loc=loc, scale_tril=factor)
 

@@ -120,7 +120,7 @@ class NegativeBinomial(Counting, ClosedFormFamily, Estimable):
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         count, (mean,) = means(rows, lambda x: (x,))
-        a, flags = self.concentration, []
+        a, flags = self.concentration, list[Array]()
         within = Range(jnp.full_like(mean, epsilon(mean) ** 2), 1 + mean)
         if "concentration" not in frozen and "rate" in frozen:
             table, within = (self.rate,), within._replace(scale=within.scale * (1 + self.rate))

@@ -146,4 +146,4 @@ class NormalGamma(ClosedFormFamily, Estimable):
         value = self._unchecked(
             loc=loc[..., 0], count=divide(1.0, misfit), **marginal.value._fields()
         )
-        return Estimate(value, count + 0 * marginal.count)
+        return Estimate(value, count + 0 * marginal.weight)

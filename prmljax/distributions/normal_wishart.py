@@ -174,7 +174,7 @@ class MeanAndMatrix(WishartParameters, Estimable):
         value = self._unchecked(
             loc=loc, count=divide(float(self._dim), misfit), **marginal.value._fields()
         )
-        return Estimate(value, count + 0 * marginal.count)
+        return Estimate(value, count + 0 * marginal.weight)
 
 
 @final

@@ -83,8 +83,8 @@ class Problem(NamedTuple):
             n = sum_last(x)
             return sum_last((x - n[..., None] * probs) ** 2 / probs), n * (n - 1)
 
-        count, counts = means(rows, split, *known)
-        counts = lax.stop_gradient(_joined(counts))
+        count, parts = means(rows, split, *known)
+        counts = lax.stop_gradient(_joined(parts))
         seen, trials, eps = counts > 0, counts.sum(-1), epsilon(counts)
         probs = jnp.where(seen, shares(counts), eps**2)
         pearson, pairs = lax.stop_gradient(means(rows, excess, *known, probs)[1])

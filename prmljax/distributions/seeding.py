@@ -21,11 +21,11 @@ def _median(x: Array) -> Array:
     return jnp.take_along_axis(jnp.sort(x, 0), middle, 0)[0]
 
 
-def typical_spread(x: Array, weights: Array) -> Array:
-    """A positive scale for each entry of a row, which outliers do not inflate.
+def typical(x: Array, weights: Array) -> tuple[Array, Array]:
+    """A centre and a positive scale for each entry of a row, which outliers do not move.
 
-    It is the median absolute deviation of evenly spaced rows; failing that, the mean absolute
-    deviation of all; and for a constant, its size or 1.
+    The scale is the median absolute deviation of evenly spaced rows; failing that, the mean
+    absolute deviation of all; and for a constant, its size or 1.
     """
     x, weights = lax.stop_gradient((x, along(weights / weights.sum(), x)))
     stride = -(-len(x) // _SPREAD_SAMPLE)
@@ -35,7 +35,7 @@ def typical_spread(x: Array, weights: Array) -> Array:
     spread = jnp.where(centre == 0, 1, abs(centre))
     for better in (weights * abs(x - centre)).sum(0), _median(abs(some - centre)):
         spread = jnp.where(better > 0, better, spread)
-    return spread
+    return centre, spread
 
 
 def _square_distances(x: Array, centres: Array) -> Array:
@@ -61,10 +61,18 @@ def _centres(key: Array, x: Array, weights: Array, count: int) -> Array:
     return lax.fori_loop(0, _LLOYD_STEPS, lloyd, seeds)
 
 
-def first_responsibilities(key: Array, features: Array, weights: Array, count: int) -> Array:
-    """Those of equal, round Gaussians at the centres. Hard ones would pin a chance at 0."""
+def first_responsibilities(
+    key: Array, features: Array, weights: Array, count: int, squash: Array
+) -> Array:
+    """Those of equal, round Gaussians at the centres. Hard ones would pin a chance at 0.
+
+    From any seeds, k-means splits a wide cluster sooner than it parts two narrow ones. `squash`
+    draws the far rows in, which gives EM a start of another kind.
+    """
     features, weights = lax.stop_gradient((features, weights / weights.sum()))
-    x = some = features / typical_spread(features, weights)
+    centre, spread = typical(features, weights)
+    x = (features - centre) / spread
+    x = some = jnp.where(squash, jnp.arctan(x), x)
     first, second = jax.random.split(key)
     if len(x) > _SAMPLE:
         some = x[jax.random.choice(first, len(x), (_SAMPLE,), p=weights)]

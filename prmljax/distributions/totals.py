@@ -24,7 +24,7 @@ CLASSES = Schema(
 
 class Totalled(Estimable):
     total_count: Array
-    _schema: ClassVar[Schema]  # type: ignore[misc]
+    _schema: ClassVar[Schema]
 
     def _known(self, rows: Rows) -> tuple[Array, ...]:
         return (self.total_count,) * (len(rows.columns) == 1)

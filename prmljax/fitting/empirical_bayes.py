@@ -13,7 +13,7 @@ from jax import Array, lax
 from prmljax.conjugate.bernoulli import ChanceModel
 from prmljax.conjugate.categorical import ClassModel
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.core.constraints import Each, nonnegative
+from prmljax.core.constraints import Constraint, Each, nonnegative
 from prmljax.core.estimation import schema_of
 from prmljax.core.inputs import is_traced
 from prmljax.core.iteration import iterate
@@ -64,6 +64,7 @@ def _as_given(*counts: Array) -> tuple[Array, ...]:
 @jax.jit(static_argnames=("steps", "progress"))
 def _learn_chances(model: ChanceModel | ClassModel, steps: int, progress: bool) -> Result:
     """A Beta or a Dirichlet by Newton's method, as the members' counts are rows of a compound."""
+    rule: Constraint
     if isinstance(model, ChanceModel):
         columns, rule = [x.ravel() for x in model._counts()], nonnegative
     else:

@@ -71,8 +71,8 @@ def _by_score(init: Any, x: Any, schedule: Schedule, frozen: Sequence[str], prog
 
     def observe(d: Any, x: Any) -> Any:
         score = jax.tree.leaves(jax.grad(lambda d: -d.log_prob(x).sum())(d))
-        return structure.unflatten(
-            [g if f else jnp.zeros_like(g) for g, f in zip(score, free, strict=True)]
+        return jax.tree.unflatten(
+            structure, [g if f else jnp.zeros_like(g) for g, f in zip(score, free, strict=True)]
         )
 
     return robbins_monro(observe, init, x, schedule, progress=progress).history

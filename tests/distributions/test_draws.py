@@ -46,7 +46,8 @@ def test_pathwise_gradients_are_unbiased(case):
         return sum(jnp.sin(part).reshape(DRAWS, 3, -1).sum(-1) for part in jax.tree.leaves(x))
 
     def at(t):
-        return case.cls(**between(case.params, case.others, t))
+        held = {k: v for k, v in case.params.items() if k == "weights"}  # not reparameterised
+        return case.cls(**between(case.params, case.others, t) | held)
 
     @jax.jit
     def both(t):

@@ -28,7 +28,7 @@ HEAVY = {
 
 
 def has_fit(case):
-    return case.name == case.kind.__name__ and case.has("fit") and case.kind is not pj.Mixture
+    return case.name == case.cls.__name__ and case.has("fit")
 
 
 def drawn(case):

@@ -120,6 +120,13 @@ def test_a_scalar_family_on_a_table_gives_independent_components():
     np.testing.assert_allclose(found.mean, TRUTHS["coins"].mean, atol=0.1)
 
 
+@pytest.mark.logic
+def test_restarts_part_narrow_clusters_beside_a_wide_one():
+    x = RNG(0).normal([-2, 0.5, 30], [0.3, 1, 7], (150, 3)).ravel()
+    d = pj.Mixture.fit(x, family=pj.Normal, num_components=3, key=KEY)
+    np.testing.assert_allclose(np.sort(d.components.scale), [0.3, 1, 7], rtol=0.2)
+
+
 COUNTS = np.r_[RNG(0).poisson(2, 30), RNG(1).poisson(9, 50)].astype(np.float32)
 START = pj.Mixture([0.5, 0.5], pj.Poisson([1, 5]))
 

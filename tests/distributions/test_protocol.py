@@ -87,9 +87,8 @@ def test_is_a_scan_carry_and_pickles(case):
 def test_keywords_are_attributes(case):
     d = case.make()
     for name, value in case.params.items():
-        np.testing.assert_allclose(
-            getattr(getattr(d, "base", d), name), value, rtol=1e-5, atol=1e-6
-        )
+        owner = d if hasattr(d, name) else getattr(d, "base", None) or d.components
+        np.testing.assert_allclose(getattr(owner, name), value, rtol=1e-5, atol=1e-6)
 
 
 @each(FAMILIES)

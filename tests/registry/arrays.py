@@ -151,6 +151,10 @@ def coins(logits):
     return pj.Independent(pj.Bernoulli(logits=logits))
 
 
+def bumps(weights, loc, scale):
+    return pj.Mixture(weights, pj.Normal(loc, scale))
+
+
 ARRAYS = [
     Family(
         pj.Categorical,
@@ -287,5 +291,27 @@ ARRAYS = [
         ),
         discrete=True,
         name="Independent",
+    ),
+    Family(
+        bumps,
+        {
+            "weights": [[0.3, 0.7], [0.5, 0.5], [0.9, 0.1]],
+            "loc": LOCS,
+            "scale": [[1, 2], [0.5, 0.7], [3, 1]],
+        },
+        [0.3, -1, 2],
+        lambda weights, loc, scale, x: ln(
+            sum(w * mp.npdf(x, m, s) for w, m, s in zip(weights, loc, scale, strict=True))
+            / sum(weights)
+        ),
+        {
+            "weights": lambda rng, size: rng.dirichlet(np.ones(3), size),
+            "loc": lambda rng, size: rng.normal(0, 1e3, (size, 3)),
+            "scale": lambda rng, size: log_uniform(rng, 1e-2, 1e4, (size, 3)),
+        },
+        bad={"weights": -0.5, "scale": 0},
+        outside=[np.inf],
+        lacks=("mode",),
+        name="Mixture",
     ),
 ]

@@ -64,7 +64,7 @@ class Family:
 
     @property
     def kind(self):
-        return self.cls if isinstance(self.cls, type) else pj.Independent
+        return self.cls if isinstance(self.cls, type) else getattr(pj, self.name)
 
     def has(self, attribute):
         return hasattr(self.kind, attribute)
