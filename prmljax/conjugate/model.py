@@ -13,7 +13,7 @@ from jax import Array
 from prmljax.core.batched import Batched, guarded, spoil
 from prmljax.core.constraints import nonnegative, unit_interval
 from prmljax.core.distribution import Distribution
-from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, is_traced, parameters
+from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, parameters
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.statistics import Statistics
 from prmljax.core.table import Table
@@ -199,13 +199,6 @@ class ConjugateModel(Batched, Generic[P, S]):
     ) -> Self:
         table = self._read(columns, weights, groups, num_groups, missing)
         model, finite, narrow = self._absorb(table.rows)
-        if table.rows.spans_hosts():
-            if not (is_traced(finite) or finite):
-                raise ValueError(
-                    "a row on one of the hosts is bad, or the statistics overflow; "
-                    "to find it, call `update` on each host's own rows"
-                )
-            return model
         table.verify(finite, single)
         if narrow is not None:
             table.warn_if_blurred(narrow)

@@ -158,6 +158,13 @@ class Table:
         """
         if not is_traced(finite) and finite:
             return
+        if self.rows.spans_hosts():
+            if is_traced(finite):
+                return
+            raise ValueError(
+                "a row on one of the hosts is bad, or the statistics overflow; "
+                "to find it, make the same call on each host's own rows"
+            )
         rows, skip = self.rows, self._skipped()
         if rows.ids is not None:
             ids = _host(rows.ids)
@@ -201,7 +208,9 @@ class Table:
     def warn_if_blurred(self, narrow: Array) -> None:
         """Warn if the cast lost the spread of x. `narrow` marks the members where it may have."""
         given, x = self.given[0], self.rows.columns[0]
-        if is_traced(narrow, self.rows) or given.dtype == x.dtype or not np.asarray(narrow).any():
+        if is_traced(narrow, self.rows) or given.dtype == x.dtype or self.rows.spans_hosts():
+            return
+        if not np.asarray(narrow).any():
             return
         ids = np.zeros(len(x), int) if self.rows.ids is None else np.asarray(self.rows.ids)
         marked = np.asarray(narrow).reshape(self.rows.num_groups or 1, -1)
