@@ -28,12 +28,18 @@ def report(game, scores):
             f"| {score.megabytes:,.0f} | {score.error:.1e} |",
             flush=True,
         )
+    for name in sorted(game.sides.keys() - scores.keys()):
+        print(f"|  | {name} is not installed |")
+    if game.remark:
+        print(f"| {game.remark()} |", flush=True)
     bound = game.peer_tolerance or game.tolerance
     confirmed = not peers or any(peer.error <= bound for peer in peers.values())
     return scores[OURS].error <= game.tolerance and confirmed
 
 
 def main():
+    # JAX would claim three quarters of a GPU that it shares with PyTorch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     for module in pkgutil.iter_modules(benchmarks.__path__):
         if module.name != "__main__":
             importlib.import_module(f"benchmarks.{module.name}")
@@ -53,7 +59,7 @@ def main():
     for name in names:
         try:
             game = CONTESTS[name]()
-        except ModuleNotFoundError as absent:  # efax needs Python 3.12
+        except ModuleNotFoundError as absent:  # its only peer, or its reference
             print(f"| `{name}` is left out: {absent} |")
             continue
         if not report(game, measure(game)):

@@ -2,12 +2,22 @@
 
 import jax
 import numpy as np
-import numpyro.distributions as npd
 from scipy import special, stats
-from tensorflow_probability.substrates.jax import distributions as tfd
 
 import prmljax as pj
-from benchmarks.contest import OURS, Contest, compiled, contest, largest_error, log_uniform
+from benchmarks.contest import (
+    OURS,
+    Contest,
+    compiled,
+    contest,
+    in_torch,
+    largest_error,
+    log_uniform,
+    optional,
+)
+
+npd = optional("numpyro.distributions")
+tfd = optional("tensorflow_probability.substrates.jax.distributions")
 
 
 def gaussians(rng, batch, dim, points):
@@ -20,9 +30,18 @@ def gaussian_sides(*arrays):
     def with_numpyro(loc, covariance, x):
         return npd.MultivariateNormal(loc, covariance, validate_args=False).log_prob(x)
 
+    def with_jax(loc, covariance, x):
+        return jax.scipy.stats.multivariate_normal.logpdf(x, loc, covariance)
+
+    def with_torch(torch, loc, covariance, x):
+        d = torch.distributions.MultivariateNormal(loc, covariance, validate_args=False)
+        return d.log_prob(x)
+
     return {
         OURS: compiled(lambda loc, cov, x: pj.MultivariateNormal(loc, cov).log_prob(x), *arrays),
-        "NumPyro": compiled(with_numpyro, *arrays),
+        "NumPyro": npd and compiled(with_numpyro, *arrays),
+        "jax.scipy": compiled(with_jax, *arrays),
+        "PyTorch": in_torch(with_torch, *arrays),
     }
 
 
@@ -33,7 +52,7 @@ def small_gaussians():
     def with_tfp(loc, covariance, x):
         return tfd.MultivariateNormalTriL(loc, jax.numpy.linalg.cholesky(covariance)).log_prob(x)
 
-    sides = gaussian_sides(*arrays) | {"TFP": compiled(with_tfp, *arrays)}
+    sides = gaussian_sides(*arrays) | {"TFP": tfd and compiled(with_tfp, *arrays)}
     members = zip(*(v[:2000].astype(float) for v in arrays), strict=True)
     reference = np.array([stats.multivariate_normal.logpdf(x, m, c) for m, c, x in members])
     work = "`MultivariateNormal` from 1e5 covariances, D = 4, then `log_prob`"

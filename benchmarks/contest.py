@@ -1,5 +1,6 @@
 """One piece of work done by every side: timed, weighed, and checked against a reference."""
 
+import importlib
 import threading
 import time
 from collections.abc import Callable
@@ -25,8 +26,8 @@ class Contest:
     work: str
     target: float | None
     """The ratio to reach against the fastest peer."""
-    sides: dict[str, Callable]
-    """Calls of no arguments. Ours is under the key `OURS`."""
+    sides: dict[str, Callable | None]
+    """Calls of no arguments. Ours is under the key `OURS`, and a peer that is absent is None."""
     error: Callable
     """How far a side's result is from an independent reference."""
     tolerance: float
@@ -35,6 +36,8 @@ class Contest:
     """For a peer that is timed on a slice, the whole work over the slice."""
     peer_tolerance: float | None = None
     """The peers' bound instead, where they are asked for less or cannot do as well."""
+    remark: Callable[[], str] | None = None
+    """Further figures, to print once the sides have run."""
 
 
 @dataclass
@@ -63,6 +66,33 @@ def compiled(f, *arrays):
     return lambda: f(*arrays)
 
 
+def optional(name):
+    """A peer's module, or None if it is not installed."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        return None
+
+
+def in_torch(f, *arrays):
+    """A PyTorch side, `f(torch, *tensors)`, on the kind of device that JAX has."""
+    if not (torch := optional("torch")):
+        return None
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    tensors = [torch.tensor(x, device=device) for x in arrays]
+
+    def call():
+        result = f(torch, *tensors)
+        getattr(torch, device).synchronize()
+        return result
+
+    return call
+
+
+def _on_host(result):
+    return jax.tree.map(lambda x: x.cpu().numpy() if hasattr(x, "cpu") else x, result)
+
+
 def log_uniform(rng, low, high, size):
     return np.exp(rng.uniform(np.log(low), np.log(high), size)).astype(np.float32)
 
@@ -73,8 +103,8 @@ def _timed(call):
     return time.perf_counter() - start, result
 
 
-def _peak_megabytes(call):
-    """The rise in the process's resident memory during a call, sampled every half millisecond."""
+def resident_megabytes(call):
+    """The process's resident memory before a call, and every half millisecond during it."""
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 
@@ -89,18 +119,24 @@ def _peak_megabytes(call):
     finally:
         done.set()
         watcher.join()
-    return (max(samples) - samples[0]) / 1e6
+    return np.array(samples) / 1e6
+
+
+def _peak_megabytes(call):
+    samples = resident_megabytes(call)
+    return samples.max() - samples[0]
 
 
 def measure(game, rounds=9, seconds_per_side=2.5):
     """Sides take turns, so that a slow spell of the machine falls on all. Each keeps its best."""
     jax.clear_caches()
-    first, errors, times = {}, {}, {name: [] for name in game.sides}
-    for name, call in game.sides.items():
+    sides = {name: call for name, call in game.sides.items() if call}
+    first, errors, times = {}, {}, {name: [] for name in sides}
+    for name, call in sides.items():
         first[name], result = _timed(call)
-        errors[name] = float(game.error(result))
+        errors[name] = float(game.error(_on_host(result)))
     for _ in range(rounds):
-        for name, call in game.sides.items():
+        for name, call in sides.items():
             # Twice, since the first call follows another side's threads and cache.
             for _ in range(2):
                 if sum(times[name]) < seconds_per_side:
@@ -112,5 +148,5 @@ def measure(game, rounds=9, seconds_per_side=2.5):
             _peak_megabytes(call),
             errors[name],
         )
-        for name, call in game.sides.items()
+        for name, call in sides.items()
     }

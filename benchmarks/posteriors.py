@@ -2,13 +2,20 @@
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
-import polars as pl
 from scipy import special
 
 import prmljax as pj
-from benchmarks.contest import OURS, Contest, contest, largest_error, log_uniform
+from benchmarks.contest import (
+    OURS,
+    Contest,
+    contest,
+    in_torch,
+    largest_error,
+    log_uniform,
+    optional,
+)
 
+pd, pl = optional("pandas"), optional("polars")
 GROUPS = 100_000
 
 
@@ -41,8 +48,8 @@ def normal_model_contest(work, target, rows, skewed=False, place=jnp.asarray, pe
 
     sides = {OURS: ours}
     if peers:
-        keys = pd.Categorical.from_codes(ids, np.arange(GROUPS))
-        series, frame = pd.Series(wide_x), pl.DataFrame({"id": ids, "x": x})
+        keys = pd and pd.Categorical.from_codes(ids, np.arange(GROUPS))
+        series, frame = pd and pd.Series(wide_x), pl and pl.DataFrame({"id": ids, "x": x})
 
         def with_pandas():
             stats = series.groupby(keys, observed=False).agg(["count", "mean", "var"])
@@ -53,7 +60,18 @@ def normal_model_contest(work, target, rows, skewed=False, place=jnp.asarray, pe
             grouped = frame.lazy().group_by("id").agg(n=pl.len(), m=column.mean(), v=column.var())
             return t_interval(*grouped.sort("id").drop("id").collect().to_numpy().T)
 
-        sides |= {"NumPy bincount": with_numpy, "pandas": with_pandas, "Polars": with_polars}
+        def with_torch(torch, ids, x):
+            """As with NumPy. PyTorch has no t quantile, so the sums go to SciPy."""
+            sums = [torch.bincount(ids, term, GROUPS) for term in (None, x, x * x)]
+            count, total, squares = (part.cpu().numpy() for part in sums)
+            return t_interval(count, total / count, (squares - total**2 / count) / (count - 1))
+
+        sides |= {
+            "NumPy bincount": with_numpy,
+            "pandas": pd and with_pandas,
+            "Polars": pl and with_polars,
+            "PyTorch": in_torch(with_torch, wide_ids, wide_x),
+        }
 
     count = np.bincount(wide_ids)
     mean = np.bincount(wide_ids, wide_x) / count

@@ -3,12 +3,22 @@
 import jax
 import mpmath as mp
 import numpy as np
-import numpyro.distributions as npd
 from scipy import special, stats
-from tensorflow_probability.substrates.jax import distributions as tfd
 
 import prmljax as pj
-from benchmarks.contest import OURS, Contest, compiled, contest, largest_error, log_uniform
+from benchmarks.contest import (
+    OURS,
+    Contest,
+    compiled,
+    contest,
+    in_torch,
+    largest_error,
+    log_uniform,
+    optional,
+)
+
+npd = optional("numpyro.distributions")
+tfd = optional("tensorflow_probability.substrates.jax.distributions")
 
 
 @contest
@@ -26,12 +36,17 @@ def beta_log_prob():
     def with_special(x, a, b):
         return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
 
+    def with_numpyro(x, a, b):
+        return npd.Beta(a, b, validate_args=False).log_prob(x)
+
+    def with_torch(torch, x, a, b):
+        return torch.distributions.Beta(a, b, validate_args=False).log_prob(x)
+
     sides = {
         OURS: compiled(lambda x, a, b: pj.Beta(a, b).log_prob(x), x, a, b),
-        "TFP": compiled(lambda x, a, b: tfd.Beta(a, b).log_prob(x), x, a, b),
-        "NumPyro": compiled(
-            lambda x, a, b: npd.Beta(a, b, validate_args=False).log_prob(x), x, a, b
-        ),
+        "TFP": tfd and compiled(lambda x, a, b: tfd.Beta(a, b).log_prob(x), x, a, b),
+        "NumPyro": npd and compiled(with_numpyro, x, a, b),
+        "PyTorch": in_torch(with_torch, x, a, b),
         "jax.scipy": compiled(jax.scipy.stats.beta.logpdf, x, a, b),
         "SciPy": lambda: with_special(*wide),
     }
@@ -48,7 +63,7 @@ def beta_quantile():
     sides = {
         OURS: compiled(lambda a, b, p: pj.Beta(a, b).quantile(p), a, b, p),
         "SciPy": lambda: special.betaincinv(*wide),
-        "TFP": compiled(lambda a, b, p: tfd.Beta(a, b).quantile(p), a, b, p),
+        "TFP": tfd and compiled(lambda a, b, p: tfd.Beta(a, b).quantile(p), a, b, p),
     }
     # SciPy's answer, moved by a Newton step on its forward function.
     x = special.betaincinv(*wide)
@@ -61,10 +76,15 @@ def beta_draws():
     rng = np.random.default_rng(0)
     a, b = log_uniform(rng, 1, 8000, (2, 10**6))
     wide, key = (a.astype(float), b.astype(float)), jax.random.key(0)
+
+    def with_torch(torch, a, b):
+        return torch.distributions.Beta(a, b, validate_args=False).sample()
+
     sides = {
         OURS: compiled(lambda a, b, key: pj.Beta(a, b).sample(key), a, b, key),
         "NumPy": lambda: rng.beta(*wide),
-        "TFP": compiled(lambda a, b, key: tfd.Beta(a, b).sample(seed=key), a, b, key),
+        "TFP": tfd and compiled(lambda a, b, key: tfd.Beta(a, b).sample(seed=key), a, b, key),
+        "PyTorch": in_torch(with_torch, a, b),
         "jax.random": compiled(lambda a, b, key: jax.random.beta(key, a, b), a, b, key),
     }
 

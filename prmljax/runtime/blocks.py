@@ -9,9 +9,9 @@ import numpy as np
 
 from prmljax.core.rows import Rows
 
-_NUMBERS = 2**22  # in the widest column of a block
+_NUMBERS = 2**23  # in the widest column of a block
 _PER_STATISTIC = 8  # the fewest such numbers for each that an update must merge
-_SHORTER = (512, 64, 8, 1)  # a block that is not full is cut to one of these fractions
+_SHORTER = (512, 64, 16, 4, 2, 1)  # a block that is not full is cut to one of these fractions
 _ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
 
 

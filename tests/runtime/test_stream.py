@@ -59,7 +59,7 @@ def test_chunks_of_any_lengths_compile_a_few_programs(start, tmp_path):
     start = start.broadcast_to(GROUPS)
     with compilations() as compiled:
         model = stream(start, cut(lengths), checkpoint=tmp_path / "c", every=2)
-    assert len(compiled) <= 5  # a full block, and four lengths of padded ones
+    assert len(compiled) <= 7  # a full block, and six lengths of padded ones
     assert_moments(model, want)
     with compilations() as compiled:
         model = stream(start, cut([sum(lengths) - 7, 7]))
