@@ -1,15 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# `make test VENV=` and `make bench VENV=` install nothing, and use the packages of $(PYTHON).
+RUN = $(if $(VENV),$(BIN)/python,$(PYTHON))
 
 .PHONY: quickstart test lint bench
 
 quickstart: $(VENV)/with-examples
 	MPLBACKEND=Agg $(BIN)/python notebooks/quickstart.py
 
-PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+PYTEST = $(RUN) -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
-test: $(VENV)/with-test
+test: $(VENV:%=%/with-test)
 	$(PYTEST) -m logic --quick-compile
 	$(PYTEST) -m "not logic"
 
@@ -19,8 +21,8 @@ lint: $(VENV)/with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/with-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV:%=%/with-bench)
+	$(RUN) -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

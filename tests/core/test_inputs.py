@@ -7,13 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 import prmljax as pj
 
 pytestmark = pytest.mark.logic
 X, IDS = [1, 0, None, 1, 1], [0, 1, 1, None, 0]
+
+
+def polars():
+    return pytest.importorskip("polars")
+
+
 COLUMNS = {
     "list": list,
     "NumPy objects": lambda v: np.array(v, object),
@@ -24,14 +29,14 @@ COLUMNS = {
     "pandas Int8": lambda v: pd.Series(v, dtype="Int8"),
     "pandas boolean": lambda v: pd.Series(v, dtype="boolean"),
     "pandas category": lambda v: pd.Series(v, dtype="category"),
-    "Polars": pl.Series,
-    "Polars boolean": lambda v: pl.Series(v).cast(pl.Boolean),
+    "Polars": lambda v: polars().Series(v),
+    "Polars boolean": lambda v: polars().Series(v).cast(bool),
 }
 ID_COLUMNS = {
-    "pandas codes": pd.Series(["a", "b", "b", None, "a"], dtype="category").cat.codes,
-    "pandas Int64": pd.Series(IDS, dtype="Int64"),
-    "Polars UInt32": pl.Series(IDS, dtype=pl.UInt32),
-    "JAX": jnp.array([0, 1, 1, -1, 0], jnp.int8),
+    "pandas codes": lambda: pd.Series(["a", "b", "b", None, "a"], dtype="category").cat.codes,
+    "pandas Int64": lambda: pd.Series(IDS, dtype="Int64"),
+    "Polars UInt32": lambda: polars().Series(IDS, dtype=polars().UInt32),
+    "JAX": lambda: jnp.array([0, 1, 1, -1, 0], jnp.int8),
 }
 
 
@@ -51,11 +56,12 @@ def test_columns_with_gaps(kind):
 
 @pytest.mark.parametrize("kind", ID_COLUMNS)
 def test_ids_with_gaps(kind):
-    assert_posterior(X, ID_COLUMNS[kind])
+    assert_posterior(X, ID_COLUMNS[kind]())
 
 
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_a_frame_is_a_batch_of_columns(frame):
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_frame_is_a_batch_of_columns(library):
+    frame = pytest.importorskip(library).DataFrame
     data = frame({"a": [True, False, True], "b": [0.0, None, 0.0]})
     chex.assert_trees_all_equal(
         coin().update(data, missing="omit").posterior(), pj.Beta([3, 1], [2, 3])
