@@ -57,6 +57,10 @@ from prmljax.fitting.minimize import maximum_likelihood, minimize, natural_gradi
 from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
 from prmljax.fitting.sequential import sequential_mle
 from prmljax.fitting.unconstrain import unconstrain
+from prmljax.nonparametric.classifier import KNNClassifier
+from prmljax.nonparametric.histogram import Histogram
+from prmljax.nonparametric.kernel_density import KernelDensity
+from prmljax.nonparametric.neighbors import KNNDensity, nearest_neighbors
 from prmljax.runtime.storage import load, save
 from prmljax.runtime.stream import stream
 
@@ -79,10 +83,14 @@ __all__ = [
     "ExponentialModel",
     "FlatPrior",
     "Gamma",
+    "Histogram",
     "IdentityReport",
     "Independent",
     "InverseGamma",
     "InverseWishart",
+    "KNNClassifier",
+    "KNNDensity",
+    "KernelDensity",
     "LinearGaussian",
     "Lomax",
     "Mixture",
@@ -122,6 +130,7 @@ __all__ = [
     "maximum_likelihood",
     "minimize",
     "natural_gradient",
+    "nearest_neighbors",
     "prob_best",
     "prob_greater",
     "robbins_monro",

@@ -1,0 +1,1 @@
+"""Histograms, kernel densities and nearest neighbours (PRML 2.5)."""

@@ -1,0 +1,134 @@
+"""Classification by the votes of the nearest neighbours."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.batched import guarded
+from prmljax.core.constraints import count, up_to
+from prmljax.core.inputs import Numbers, as_array, is_traced, require
+from prmljax.nonparametric.neighbors import Neighbors, for_queries
+from prmljax.nonparametric.points import static_count, stored
+from prmljax.numerics.blocks import map_blocks
+from prmljax.numerics.elementary import log
+from prmljax.numerics.neighbors import k_nearest
+from prmljax.numerics.summation import Groups, take
+
+_MAX_CLASSES = 2**24
+_ENCODE = "; encode them first, as in `labels, names = pandas.factorize(column)`"
+
+
+def _read_labels(labels: Numbers, rows: int, num_classes: int | None) -> tuple[Any, int]:
+    try:
+        given = as_array("labels", labels)
+    except ValueError as error:
+        raise ValueError(str(error).replace("real numbers", "class numbers") + _ENCODE) from None
+    if given.shape != (rows,):
+        raise ValueError(f"labels has shape {given.shape}, but data has {rows} rows")
+    if not is_traced(given):
+        given = np.asarray(given)
+        require("labels", count, count.contains(given.astype(float)), given, _ENCODE)
+        num_classes = int(given.max()) + 1 if num_classes is None else num_classes
+    elif num_classes is None:
+        raise ValueError("traced labels need num_classes, which must be static")
+    classes = static_count("num_classes", num_classes)
+    if classes > _MAX_CLASSES:
+        raise ValueError(f"labels may have at most 2**24 classes, but have {classes}{_ENCODE}")
+    numbers = given.astype(float)
+    ok = up_to(classes - 1).contains(numbers)
+    require("labels", f"classes from 0 to {classes - 1}", ok, given)
+    return given.__array_namespace__().where(ok, numbers, -1).astype(np.int32), classes
+
+
+@final
+class KNNClassifier(Neighbors):
+    """p(Cₖ | x) = Kₖ / K, the share of class k among the K nearest points (PRML 2.256).
+
+    That is Bayes' theorem for the densities `class_log_density` and the priors `class_prior`.
+
+    Args:
+        data: `(N,)` or `(N, D)`.
+        labels: `(N,)` class numbers, from 0.
+        k: K, static, from 1 to N.
+        num_classes: One more than the largest label by default.
+
+    >>> pj.KNNClassifier([0.0, 1.0, 2.0, 3.0, 9.0], [0, 1, 1, 1, 0], 4).predict_proba(0.0)
+    Array([0.25, 0.75], dtype=float32)
+    """
+
+    labels: Array
+    num_classes: int = eqx.field(static=True)
+
+    def __init__(
+        self, data: Numbers, labels: Numbers, k: int, *, num_classes: int | None = None
+    ) -> None:
+        self._store_points(data, k)
+        labels, self.num_classes = _read_labels(labels, len(self.data), num_classes)
+        self.labels = stored(labels)
+
+    def _valid(self) -> Array:
+        return super()._valid() & ((self.labels >= 0) & (self.labels < self.num_classes)).all(-1)
+
+    def _class_sizes(self) -> Array:
+        return Groups.of(self.labels, self.num_classes).sizes.astype(self._dtype)
+
+    def _votes(self, indices: Array) -> Array:
+        """Kₖ, as (M, classes)."""
+        rows = lax.broadcasted_iota(jnp.int32, indices.shape, 0)
+        votes = jnp.zeros((len(indices), self.num_classes), self._dtype)
+        return votes.at[rows, take(self.labels, indices)].add(1)
+
+    def _winners(self, indices: Array) -> Array:
+        def block(indices: Array) -> Array:
+            labels = take(self.labels, indices)
+            support = jnp.take_along_axis(self._votes(indices), labels, 1)
+            return jnp.take_along_axis(labels, support.argmax(1, keepdims=True), 1)[:, 0]
+
+        return map_blocks(block, indices, self.num_classes + self.k)
+
+    def _shares(self, x: Array) -> Array:
+        return self._votes(self._nearest(x)[1]) / self.k
+
+    def _classes(self, x: Array) -> Array:
+        return self._winners(self._nearest(x)[1])
+
+    def _log_densities(self, x: Array) -> Array:
+        distances, indices = self._nearest(x)
+        votes, log_volume = self._votes(indices), self._log_volume(distances)[:, None]
+        return log(votes / self._class_sizes().clip(1)) - jnp.where(votes == 0, 0, log_volume)
+
+    def predict_proba(self, x: Numbers) -> Array:
+        """Kₖ / K, with the class on the last axis."""
+        return for_queries(KNNClassifier._shares, *self._with_queries(x))
+
+    def predict(self, x: Numbers) -> Array:
+        """The class with the most votes. A tie goes to the one with the nearest point."""
+        return for_queries(KNNClassifier._classes, *self._with_queries(x))
+
+    def class_log_density(self, x: Numbers) -> Array:
+        """ln p(x | Cₖ) = ln Kₖ / (Nₖ V) (PRML 2.253), which is −inf for a class with no vote."""
+        return for_queries(KNNClassifier._log_densities, *self._with_queries(x))
+
+    @property
+    @guarded
+    def class_prior(self) -> Array:
+        """p(Cₖ) = Nₖ / N (PRML 2.255)."""
+        return self._each(KNNClassifier._class_sizes) / self._count
+
+    def _left_out(self) -> Array:
+        points = self.data.reshape(self._count, self._dim)
+        found = k_nearest(points, points, self.k + 1)[1]
+        # A point that is missing from its own list, behind its copies, loses the last instead.
+        past = jnp.cumsum(found == jnp.arange(self._count, dtype=jnp.int32)[:, None], 1)[:, :-1] > 0
+        wrong = self._winners(jnp.where(past, found[:, 1:], found[:, :-1])) != self.labels
+        return wrong.sum().astype(self._dtype) / self._count
+
+    @guarded
+    def loo_error(self) -> Array:
+        """The share of the points that the others would classify wrongly."""
+        if self.k == self._count:
+            raise ValueError(f"leaving a point out needs k below the number of points, {self.k}")
+        return self._each(KNNClassifier._left_out, repeats=self._count)

@@ -1,0 +1,143 @@
+"""Nearest neighbours, and the density that they estimate."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import spoil
+from prmljax.core.inputs import Numbers, Shape, as_array, as_floats, cast, common_shape
+from prmljax.nonparametric.estimate import Estimate
+from prmljax.nonparametric.points import read_points, require_finite, static_count, stored
+from prmljax.numerics.elementary import log, nan_unless
+from prmljax.numerics.kernels import log_ball_volume
+from prmljax.numerics.neighbors import k_nearest
+
+
+class Neighbors(Estimate):
+    """Points, and how many of them make a neighbourhood."""
+
+    data: Array
+    k: int = eqx.field(static=True)
+    _event_ndim: int = eqx.field(static=True)
+
+    def _store_points(self, data: Numbers, k: int, **others: Numbers) -> None:
+        data, k = read_points("data", data, **others)[0], static_count("k", k)
+        if k > len(data):
+            raise ValueError(f"k must be at most the number of points, {len(data)}, but is {k}")
+        for name, value in {"data": stored(data), "k": k, "_event_ndim": data.ndim - 1}.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.data.shape[: -1 - self._event_ndim]
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.data.shape[self.data.ndim - self._event_ndim :]
+
+    @property
+    def _count(self) -> int:
+        return self.data.shape[len(self.batch_shape)]
+
+    def _shown(self) -> dict[str, Any]:
+        return {name: x for name, x in super()._shown().items() if name != "event_ndim"}
+
+    def _valid(self) -> Array:
+        return jnp.isfinite(self.data).all(tuple(range(-1 - self._event_ndim, 0)))
+
+    def _nearest(self, queries: Array) -> tuple[Array, Array]:
+        return k_nearest(self.data.reshape(self._count, self._dim), queries, self.k)
+
+    def _log_volume(self, distances: Array) -> Array:
+        """Of the ball that reaches the k-th neighbour."""
+        return log_ball_volume(self._dim) + self._dim * log(distances[:, -1])
+
+    def _with_queries(self, x: Numbers, name: str = "x", finite: bool = True) -> tuple[Self, Any]:
+        (queries,), event = as_floats({name: x}, self._dtype), self.event_shape
+        lead = queries.shape[: queries.ndim - len(event)]
+        if lead + event != queries.shape:
+            raise ValueError(
+                f"{name} must end in the shape {event} of a point, but has shape {queries.shape}"
+            )
+        common_shape(**{name: lead}, estimate=self.batch_shape)
+        if finite:
+            require_finite(name, queries, as_array(name, x))
+        return self._replace(data=cast(self.data, queries.dtype)), queries
+
+
+@jax.custom_jvp
+def _zero_unless(ok: Array, x: Array) -> Array:
+    """A harmless query in place of a bad one, whose derivative is NaN."""
+    return jnp.where(ok, x, 0)
+
+
+_zero_unless.defjvps(None, lambda change, _, ok, x: nan_unless(ok, change))
+
+
+@jax.jit(static_argnums=0)
+def for_queries(f: Callable[[Any, Array], Any], d: Neighbors, x: Array) -> Any:
+    """`f(member, (M, D) queries)`. Bad points, or a query that is not finite, give NaN or −1."""
+
+    def checked(d: Neighbors, x: Array) -> Any:
+        ok, finite = d._valid(), jnp.isfinite(x).all(1)
+        return spoil(ok & finite, f(d._spoiled(ok), _zero_unless(finite[:, None], x)))
+
+    return d._rowwise(checked, x)
+
+
+@final
+class KNNDensity(Neighbors):
+    """K / (N V), where V is the volume of the ball that reaches the K-th neighbour (PRML 2.246).
+
+    It does not integrate to 1, so it is not a `Distribution`.
+
+    >>> pj.KNNDensity([0.0, 1.0, 3.0, 9.0], 2).prob(0.0)
+    Array(0.25, dtype=float32)
+    """
+
+    def __init__(self, data: Numbers, k: int) -> None:
+        self._store_points(data, k)
+
+    def _log_density(self, x: Array) -> Array:
+        return math.log(self.k / self._count) - self._log_volume(self._nearest(x)[0])
+
+    def log_prob(self, x: Numbers) -> Array:
+        """ln K / (N V). It is inf where K points coincide with x."""
+        return _log_prob(*self._with_queries(x, finite=False))
+
+    def prob(self, x: Numbers) -> Array:
+        """K / (N V)."""
+        return jnp.exp(self.log_prob(x))
+
+
+@jax.jit
+def _log_prob(d: KNNDensity, x: Array) -> Array:
+    event = tuple(range(-d._event_ndim, 0))
+    value = for_queries(KNNDensity._log_density, d, jnp.where(jnp.isinf(x), 0, x))
+    return value - jnp.where(jnp.isinf(x).any(event), jnp.array(jnp.inf, x.dtype), 0)
+
+
+def nearest_neighbors(data: Numbers, queries: Numbers, k: int) -> tuple[Array, Array]:
+    """The exact k nearest points by Euclidean distance, nearest first (PRML 2.5.2).
+
+    A tie goes to the lower index. The distances are differentiable in the data and the queries.
+
+    Args:
+        data: `(N,)` or `(N, D)`.
+        queries: Any leading axes, and then `(D,)` if the data have that axis.
+        k: Static, from 1 to N.
+
+    Returns:
+        `(distances, indices)`, each with the queries' leading axes and then k.
+
+    >>> pj.nearest_neighbors([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]], [0.0, 0.0], 2)
+    (Array([0., 5.], dtype=float32), Array([0, 1], dtype=int32))
+    """
+    points = KNNDensity._of()
+    points._store_points(data, k, queries=queries)
+    return for_queries(Neighbors._nearest, *points._with_queries(queries, "queries"))
