@@ -16,6 +16,7 @@ from prmljax.core.statistics import Statistics
 from prmljax.distributions.wishart import WishartParameters
 from prmljax.fitting import bijections
 from prmljax.fitting.bijections import Bijection
+from prmljax.nonparametric.histogram import Histogram
 
 Raw = dict[str, Array]
 
@@ -36,7 +37,7 @@ class Leaf(NamedTuple):
 
 def leaves_of(node: Any, path: str = "", owner: Any = None, name: str = "") -> Iterator[Leaf]:
     """Every leaf, in the order of `jax.tree.leaves`, with the map that frees it."""
-    if isinstance(node, Statistics):
+    if isinstance(node, Statistics) or (isinstance(owner, Histogram) and name == "edges"):
         yield from (Leaf(path, leaf, None, node) for leaf in jax.tree.leaves(node))
     elif not jax.tree_util.all_leaves([node]):
         for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
@@ -91,8 +92,8 @@ def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain
     """Split a pytree into raw parameters, and a function that builds it from any such.
 
     `raw` is a dict from paths, such as `"head.scale"`, to arrays. Distributions may stand beside
-    ordinary floats, which are taken as they are. Integers, `total_count`, a model's statistics
-    and whatever lies under a path in `frozen` stay fixed.
+    ordinary floats, which are taken as they are. Integers, `total_count`, a model's statistics,
+    a histogram's edges and whatever lies under a path in `frozen` stay fixed.
 
     >>> raw, constrain = pj.unconstrain(pj.Binomial(10, 0.5))
     >>> raw, constrain(raw)
