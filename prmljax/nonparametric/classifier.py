@@ -37,7 +37,7 @@ def _read_labels(labels: Numbers, rows: int, num_classes: int | None) -> tuple[A
     classes = static_count("num_classes", num_classes)
     if classes > _MAX_CLASSES:
         raise ValueError(f"labels may have at most 2**24 classes, but have {classes}{_ENCODE}")
-    numbers = given.astype(float)
+    numbers = given.astype(np.float32)
     ok = up_to(classes - 1).contains(numbers)
     require("labels", f"classes from 0 to {classes - 1}", ok, given)
     return given.__array_namespace__().where(ok, numbers, -1).astype(np.int32), classes

@@ -12,7 +12,6 @@ from jax import Array, lax
 from prmljax.core import constraints
 from prmljax.core.batched import guarded
 from prmljax.core.constraints import Constraint, Each, Interval
-from prmljax.core.distribution import screened
 from prmljax.core.inputs import (
     Numbers,
     Shape,
@@ -34,6 +33,7 @@ from prmljax.nonparametric.points import (
     spans,
     static_count,
     stored,
+    without_unused,
 )
 from prmljax.numerics.binning import flat_cells
 from prmljax.numerics.elementary import divide, log, nan_unless, share, times_log, trailing
@@ -143,8 +143,10 @@ class Histogram(Density):
 
     @property
     def support(self) -> Constraint:
-        ends = (self._as_value(jnp.stack([x[..., i] for x in self._axes], -1)) for i in (0, -1))
-        box = Interval(*ends, closed=(True, True))
+        low, high = (
+            self._as_value(jnp.stack([x[..., i] for x in self._axes], -1)) for i in (0, -1)
+        )
+        box = Interval(low, high, closed=(True, True))
         return Each(box) if self.event_shape else box
 
     def _constraints(self) -> dict[str, Constraint]:  # type: ignore[override]
@@ -229,7 +231,7 @@ class Histogram(Density):
         return -self._over_bins(times_log(self._masses(), self._log_heights()))
 
     def _check_comparable(self, other: Self) -> None:
-        super()._check_comparable(other)
+        Density._check_comparable(self, other)
         for ours, theirs in zip(self._axes, other._axes, strict=True):
             if ours.shape[-1] != theirs.shape[-1]:
                 raise ValueError("the KL divergence needs histograms with the same bins")
@@ -319,7 +321,7 @@ def _read_bins(bins: Any, event: Shape, dtype: np.dtype) -> list[Any]:
 
 def _even_edges(ends: Any, count: int, dtype: np.dtype) -> Any:
     if not is_traced(ends):
-        return cast(np.linspace(*ends, count + 1), dtype)
+        return cast(np.linspace(ends[0], ends[1], count + 1), dtype)
     low, high = cast(ends, dtype)
     # XLA multiplies by 1 / count. The correction makes whole steps exact again.
     step = (high - low) / count
@@ -328,7 +330,7 @@ def _even_edges(ends: Any, count: int, dtype: np.dtype) -> Any:
 
 
 def _extent(x: Array, weights: Array | None) -> Array:
-    x = jnp.reshape(x if weights is None else screened(jnp.asarray(x), weights)[0], (len(x), -1))
+    x = x.reshape(len(x), -1) if weights is None else without_unused(x, weights)[0]
     return jnp.stack([x.min(0), x.max(0)], 1)
 
 
@@ -339,7 +341,7 @@ def _own_weights(rows: tuple[Array], _: tuple) -> tuple[Array]:
 @jax.jit
 def _count(x: Array, weights: Array | None, axes: tuple[Array, ...]) -> Array:
     shape, x = tuple(len(edges) - 1 for edges in axes), x.reshape(len(x), -1)
-    x, weights = (x, None) if weights is None else screened(x, weights)
+    x, weights = (x, None) if weights is None else without_unused(x, weights)
     groups = Groups.of(_bins_of(x, axes), math.prod(shape))
     if weights is None:
         return nan_unless(jnp.isfinite(x).all(), groups.sizes.astype(x.dtype).reshape(shape))

@@ -12,7 +12,6 @@ from jax import Array, lax
 from prmljax.core import constraints
 from prmljax.core.batched import guarded, spoil
 from prmljax.core.constraints import Constraint, Each
-from prmljax.core.distribution import screened
 from prmljax.core.inputs import Numbers, Shape, as_array, cast, check, evaluate, is_traced, warn
 from prmljax.nonparametric.estimate import Density
 from prmljax.nonparametric.points import (
@@ -23,6 +22,7 @@ from prmljax.nonparametric.points import (
     spans,
     static_count,
     stored,
+    without_unused,
 )
 from prmljax.numerics.bandwidths import RULES, centred
 from prmljax.numerics.binning import smoothed
@@ -291,7 +291,8 @@ class KernelDensity(Density):
         if limits is None:
             limits = jnp.stack([data.min(0) - 4 * std, data.max(0) + 4 * std], 1)
         axes = [
-            jnp.linspace(*ends, n, dtype=data.dtype) for ends, n in zip(limits, sizes, strict=True)
+            jnp.linspace(ends[0], ends[1], n, dtype=data.dtype)
+            for ends, n in zip(limits, sizes, strict=True)
         ]
         margins = by_precision(data, 6.0, 8.5) * std
         sums, widest = smoothed(self._kernel, data, weights, factor, axes, margins, cells)
@@ -300,7 +301,7 @@ class KernelDensity(Density):
 
 
 def _cleaned(data: Array, weights: Array) -> tuple[Array, Array]:
-    data, weights = screened(data.reshape(len(data), -1), weights)
+    data, weights = without_unused(data, weights)
     return data, divide(weights, lax.stop_gradient(weights.max()))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.constraints import nonnegative
+from prmljax.core.distribution import screened
 from prmljax.core.inputs import (
     Numbers,
     as_array,
@@ -95,6 +96,12 @@ def read_points(
     if not axis:
         _warn_if_blurred(name, given[name], points, weights)
     return points, weights
+
+
+def without_unused(x: Array, weights: Array) -> tuple[Array, Array]:
+    """As (N, D). A row of weight 0 gets harmless values, and has no derivative in its weight."""
+    x, weights = screened(jnp.reshape(x, (len(x), -1)), weights)
+    return x, jnp.where(weights == 0, 0, weights)
 
 
 def counted_rows(x: Any, weights: Any) -> np.ndarray:

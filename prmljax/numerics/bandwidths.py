@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from prmljax.numerics.binning import linear_bins
 from prmljax.numerics.elementary import divide, epsilon, nan_unless, polynomial, sqrt
-from prmljax.numerics.kernel_sums import log_sweep, sizes, weighted_sweep, whitened
+from prmljax.numerics.kernel_sums import log_sums, weighted_sweep, whitened
 from prmljax.numerics.kernels import GAUSSIAN
 from prmljax.numerics.matrices import diagonal, triangularize
 from prmljax.numerics.roots import bracketed, implicit, with_slope
@@ -61,17 +61,15 @@ def _falling_root(f: Callable[..., Array], params: tuple, start: Array) -> Array
     return implicit(residual, bracketed(propose, start, start - 40, start + 40), params)
 
 
-def _loo_slope(u: Array, z: Array, shares: Array) -> Array:
+def _loo_slope(u: Array, z: Array, shares: Array, labels: Array) -> Array:
     """The derivative of the mean leave-one-out log density in u, the log of the bandwidth."""
 
     def mean_log_sum(u: Array) -> Array:
-        def term(queries: Array, points: Array, weights: Array, _: Array) -> Array:
-            size = sizes(GAUSSIAN, queries, points, None)
-            return GAUSSIAN.log_sum(jnp.where(size == 0, jnp.inf, size * jnp.exp(-2 * u)), weights)
+        return (
+            shares * log_sums(GAUSSIAN, z, shares, jnp.full(z.shape[1], jnp.exp(u)), z, labels)
+        ).sum()
 
-        return (shares * log_sweep(term, z, z, shares)).sum()
-
-    return with_slope(mean_log_sum, u)[1] - z.shape[1]
+    return with_slope(mean_log_sum, u)[1]
 
 
 def leave_one_out(data: Array, shares: Array) -> Array:
@@ -80,12 +78,13 @@ def leave_one_out(data: Array, shares: Array) -> Array:
     A point is left out together with its copies, which would otherwise draw the bandwidth to 0.
     """
     factor = scott(data, shares)
-    params = whitened(factor, data, data), shares
+    labels = jnp.unique(lax.stop_gradient(data), return_inverse=True, axis=0, size=len(data))[1]
+    params = whitened(factor, data, data), shares, labels.ravel()
     return factor * jnp.exp(_falling_root(_loo_slope, params, jnp.zeros_like(shares[0])))
 
 
 def _pair_roughness(order: int, pilot: Array, x: Array, shares: Array) -> Array:
-    def term(queries: Array, points: Array, weights: Array, _: Array) -> Array:
+    def term(queries: Array, points: Array, weights: Array) -> Array:
         square = jnp.minimum(jnp.square((queries - points) / pilot), 400)
         return (weights * polynomial(_HERMITE[order], square) * jnp.exp(-square / 2)).sum(-1)
 

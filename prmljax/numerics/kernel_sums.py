@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,33 +20,33 @@ _MIXED = 4  # the most features that a factor mixes for each pair, at a cost of 
 
 
 def weighted_sweep(
-    term: Callable[[Any, Array, Array, Array], Any],
+    term: Callable[..., Any],
     merge: Callable[[Array], Array],
     queries: Any,
     data: Array,
     weights: Array,
+    *columns: Any,
 ) -> Any:
-    """`term(queries, points, weights, rows)` on each tile, merged over the blocks on axis 0.
+    """`term(queries, points, weights, *columns)` on each tile, merged over the blocks on axis 0.
 
     The points come as (D, block), and those that only fill a block have weight 0.
     """
 
-    def tile(block: tuple[Array, Array], rows: Array) -> Callable:
+    def tile(block: tuple, rows: Array) -> Callable:
         points, own = block[0].T, jnp.where(rows < len(data), block[1], 0)
-        return lambda some: term(some, points, own, rows)
+        return lambda some: term(some, points, own, *block[2:])
 
     def chunk(tiles: Tiles, some: Any) -> Any:
-        return jax.tree.map(merge, tiles.sweep(tile, some))
+        return merge(tiles.sweep(tile, some))
 
-    return map_tiles(chunk, queries, (data, weights))
-
-
-def log_sweep(term: Callable[..., Any], queries: Any, data: Array, weights: Array) -> Any:
-    """`weighted_sweep` for a term that is the logarithm of a sum."""
-    return weighted_sweep(term, lambda x: log_total_exp(x, 0), queries, data, weights)
+    return map_tiles(chunk, queries, (data, weights, *columns))
 
 
-def sizes(kernel: Kernel, queries: Array, points: Array, inverse: Array | None) -> Array:
+def _log_total(parts: Array) -> Array:
+    return log_total_exp(parts, 0)
+
+
+def _sizes(kernel: Kernel, queries: Array, points: Array, inverse: Array | None) -> Array:
     """The kernel's size of each offset, (queries, points). `inverse` is that of the bandwidth."""
     ends = queries.T[:, :, None], points
     if inverse is None:
@@ -79,9 +78,12 @@ def log_sums(
     weights: Array,
     bandwidth: Array,
     queries: Array,
-    without: Array | None = None,
+    labels: Array | None = None,
 ) -> Array:
-    """ln Σₙ wₙ k(q − xₙ) for each query, leaving out the row that `without` gives for it."""
+    """ln Σₙ wₙ k(q − xₙ) for each query.
+
+    With `labels`, the queries are the data, and each leaves out the points that have its label.
+    """
     dim, inverse = data.shape[1], None
     if bandwidth.ndim == 1:
         inverse, log_volume = divide(1.0, bandwidth), jnp.log(bandwidth).sum()
@@ -91,14 +93,13 @@ def log_sums(
         log_volume = half_log_det(bandwidth)
         data, queries = (whitened(bandwidth, data, x) for x in (data, queries))
 
-    def term(at: tuple, points: Array, weights: Array, rows: Array) -> Array:
-        size = sizes(kernel, at[0], points, inverse)
-        size = size if without is None else jnp.where(at[1][:, None] == rows, jnp.inf, size)
+    def term(at: tuple, points: Array, weights: Array, own: Array) -> Array:
+        size = _sizes(kernel, at[0], points, inverse)
+        size = size if labels is None else jnp.where(at[1][:, None] == own, jnp.inf, size)
         return kernel.log_sum(size, weights)
 
-    return log_sweep(term, (queries, without), data, weights) + (
-        kernel.log_height(dim) - log_volume
-    )
+    sums = weighted_sweep(term, _log_total, (queries, labels), data, weights, labels)
+    return sums + (kernel.log_height(dim) - log_volume)
 
 
 def log_tail_sums(
@@ -109,14 +110,14 @@ def log_tail_sums(
     It is the side that has at most half of the weight, and so at most ¾ of the mass.
     """
 
-    def balance(q: Array, points: Array, weights: Array, _: Array) -> Array:
+    def balance(q: Array, points: Array, weights: Array) -> Array:
         return jnp.where(points < q, weights, -weights).sum(-1)
 
-    def term(at: tuple[Array, Array], points: Array, weights: Array, _: Array) -> Array:
+    def term(at: tuple[Array, Array], points: Array, weights: Array) -> Array:
         z = divide((at[0] - points) * at[1], bandwidth)
         return log_total_exp(log(weights) + kernel.log_cdf(z), -1)
 
     fixed = lax.stop_gradient((queries, data, weights))
     lower = weighted_sweep(balance, lambda x: x.sum(0), *fixed) < 0
     sign = jnp.where(lower[:, None], 1, -jnp.ones_like(queries))
-    return log_sweep(term, (queries, sign), data, weights), lower
+    return weighted_sweep(term, _log_total, (queries, sign), data, weights), lower

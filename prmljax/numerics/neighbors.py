@@ -8,6 +8,7 @@ where a bound on its rounding proves it, and otherwise direct differences choose
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +135,7 @@ def _measured(data: Array, queries: Array, indices: Array, distances: Array) -> 
 
 @_measured.defjvp
 def _measured_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    change = jax.jvp(lambda *ends: _lengths(*ends, primals[2]), primals[:2], tangents[:2])[1]
+    change = jax.jvp(partial(_lengths, indices=primals[2]), primals[:2], tangents[:2])[1]
     return _measured(*primals), change
 
 

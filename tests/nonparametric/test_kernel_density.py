@@ -14,7 +14,7 @@ KERNELS = "gaussian", "box", "epanechnikov"
 KEY = jax.random.key(0)
 LINE, PLANE, WEIGHTS = normal(0, 60), normal(1, 60, 2), uniform(2, 60)
 FACTOR = np.array([[0.9, 0.0], [0.5, 0.7]], np.float32)
-GRID = np.linspace(-7, 7, 200, dtype=np.float32)
+GRID = np.linspace(-7, 7, 600, dtype=np.float32)
 MESH = np.stack(np.meshgrid(GRID, GRID, indexing="ij"), -1)
 LEVELS = np.array([1e-4, 0.01, 0.3, 0.5, 0.9, 0.999], np.float32)
 
@@ -23,9 +23,9 @@ LEVELS = np.array([1e-4, 0.01, 0.3, 0.5, 0.9, 0.999], np.float32)
 def test_integrates_to_one_with_its_moments_and_matches_brute_force(kernel):
     d = pj.KernelDensity(PLANE, FACTOR, kernel=kernel, weights=WEIGHTS)
     density, points = np.exp(np.asarray(d.log_prob(MESH), float)).ravel(), MESH.reshape(-1, 2)
-    want = np.exp(kernel_log_density(PLANE, FACTOR, points[::7], kernel, WEIGHTS))
-    assert_allclose(density[::7], want, rtol=2e-5, atol=1e-8 * (kernel != "gaussian") + 1e-37)
-    assert_allclose(density.sum() * (14 / 199) ** 2, 1, atol=2e-3)
+    want = np.exp(kernel_log_density(PLANE, FACTOR, points[::61], kernel, WEIGHTS))
+    assert_allclose(density[::61], want, rtol=2e-5, atol=1e-8 * (kernel != "gaussian") + 1e-37)
+    assert_allclose(density.sum() * (14 / 599) ** 2, 1, atol=2e-3)
     assert_allclose(d.covariance, np.cov(points.T, aweights=density, ddof=0), atol=4e-3)
 
 
@@ -165,8 +165,13 @@ def test_a_grid_matches_the_exact_density(kernel):
     for limits in (999, 1001.5), (1000, 1000.01), (1002, 1010):
         grid, density = d.on_grid(100, range=limits)
         assert_allclose(grid, np.linspace(*limits, 100), rtol=2e-7)
-        want = np.exp(kernel_log_density(data, 0.3, grid, kernel))
-        assert_allclose(density, want, atol=2e-6 if kernel == "gaussian" else 1.5e-3)
+        if kernel == "gaussian":
+            assert_allclose(density, np.exp(kernel_log_density(data, 0.3, grid)), atol=2e-6)
+        else:  # a point within 2.5 working cells of a face may count in part
+            blur = 2.5 * (limits[1] - limits[0] + 12 * 0.3 / 12**0.5) / 2**14
+            gaps = abs(np.asarray(grid, float)[:, None] - data)
+            least, most = ((gaps <= 0.15 + b).mean(1) / 0.3 for b in (-blur, blur))
+            assert ((least - 2e-6 <= density) & (density <= most + 2e-6)).all()
         assert np.min(density) >= 0
     with pytest.raises(ValueError, match=r"bandwidth is too small .* narrow the range"):
         d.on_grid(100, range=(0, 1e5))

@@ -66,9 +66,10 @@ def test_a_distance_of_zero_has_a_finite_gradient():
 @pytest.mark.logic
 def test_derivatives_of_the_density(x64):
     data, x = SMALL.astype(float), FEW[:3].astype(float)
+    assert np.diff(neighbors(data, x, 4)[0]).min() > 2e-3  # no kink within the differences
 
     def f(t):
-        return blend(pj.KNNDensity(data + t * data[::-1], 4).log_prob(x + t))
+        return blend(pj.KNNDensity(data + t * data[::-1], 3).log_prob(x + t))
 
     assert_derivatives(f, second_order=True)
 
