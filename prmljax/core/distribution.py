@@ -27,6 +27,7 @@ from prmljax.core.inputs import (
 )
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import sum_last
+from prmljax.numerics.sharding import take_rows
 
 
 class Distribution(Batched):
@@ -194,7 +195,8 @@ def screened(x: Any, weights: Array) -> tuple[Any, Array]:
     """
 
     def clean(part: Array) -> Array:
-        return jnp.where(trailing(weights == 0, part.ndim - 1), part[weights.argmax()], part)
+        heaviest = take_rows(part, weights.argmax())
+        return jnp.where(trailing(weights == 0, part.ndim - 1), heaviest, part)
 
     return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)
 

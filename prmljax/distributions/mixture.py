@@ -20,6 +20,7 @@ from prmljax.numerics.elementary import epsilon, log, trailing
 from prmljax.numerics.matrices import outer
 from prmljax.numerics.quantiles import log_levels, miss
 from prmljax.numerics.roots import bracketed, implicit
+from prmljax.numerics.sharding import map_rows
 from prmljax.numerics.simplex import categorical_draw, shares
 from prmljax.numerics.tails import Tails
 
@@ -140,20 +141,20 @@ class Mixture(Univariate):
     def _posterior(self, x: Any) -> tuple[Array, Array]:
         """ln p(x) and the responsibilities. Many rows are taken a block at a time."""
         events = self._parts(self.event_shape)
-
-        def block(x: Any) -> tuple[Array, Array]:
-            prior = log(shares(self.weights))
-            if isinstance(self.components, MultivariateNormal) and (self._axis, x.ndim) == (0, 2):
-                total, each = normalize(prior[:, None] + self.components._log_prob_table(x), 0)
-                return total, each.T
-            return normalize(prior + self.components.log_prob(self._beside(x)))
-
         leads = {p.shape[: p.ndim - len(e)] for p, e in zip(self._parts(x), events, strict=True)}
         lead = leads.pop()
         if leads or len(lead) <= self._axis:
-            return block(x)
+            return self._block_posterior(x)
         width = math.prod(common_shape(x=(*lead[1:], 1), weights=self.weights.shape))
-        return map_blocks(block, x, width * math.prod(events[-1]))
+        width *= math.prod(events[-1])
+        return map_rows(lambda x, d: map_blocks(d._block_posterior, x, width), x, self)
+
+    def _block_posterior(self, x: Any) -> tuple[Array, Array]:
+        prior = log(shares(self.weights))
+        if isinstance(self.components, MultivariateNormal) and (self._axis, x.ndim) == (0, 2):
+            total, each = normalize(prior[:, None] + self.components._log_prob_table(x), 0)
+            return total, each.T
+        return normalize(prior + self.components.log_prob(self._beside(x)))
 
     def _log_prob(self, x: Any) -> Array:
         return self._posterior(x)[0]

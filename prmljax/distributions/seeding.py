@@ -4,11 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from prmljax.core.averages import along
 from prmljax.numerics.blocks import map_blocks
 from prmljax.numerics.matrices import matmul
+from prmljax.numerics.sharding import map_rows, replicated, take_rows
 
 _SAMPLE = 4096  # rows that place the centres
 _SPREAD_SAMPLE = 512
@@ -28,10 +30,11 @@ def typical(x: Array, weights: Array) -> tuple[Array, Array]:
     absolute deviation of all; and for a constant, its size or 1.
     """
     x, weights = lax.stop_gradient((x, along(weights / weights.sum(), x)))
-    stride = -(-len(x) // _SPREAD_SAMPLE)
-    some = jnp.where(weights[::stride] > 0, x[::stride], jnp.nan)
+    spaced = np.arange(0, len(x), -(-len(x) // _SPREAD_SAMPLE))
+    rows = take_rows(x, spaced)
+    some = jnp.where(take_rows(weights, spaced) > 0, rows, jnp.nan)
     median = _median(some)
-    centre = jnp.where(jnp.isnan(median), x[0], median)
+    centre = jnp.where(jnp.isnan(median), rows[0], median)
     spread = jnp.where(centre == 0, 1, abs(centre))
     for better in (weights * abs(x - centre)).sum(0), _median(abs(some - centre)):
         spread = jnp.where(better > 0, better, spread)
@@ -61,6 +64,13 @@ def _centres(key: Array, x: Array, weights: Array, count: int) -> Array:
     return lax.fori_loop(0, _LLOYD_STEPS, lloyd, seeds)
 
 
+def _softened(x: Array, centres: Array, variance: Array) -> Array:
+    def block(x: Array) -> Array:
+        return jax.nn.softmax(-_square_distances(x, centres) / (2 * variance))
+
+    return map_blocks(block, x, centres.size)
+
+
 def first_responsibilities(
     key: Array, features: Array, weights: Array, count: int, squash: Array
 ) -> Array:
@@ -72,15 +82,14 @@ def first_responsibilities(
     features, weights = lax.stop_gradient((features, weights / weights.sum()))
     centre, spread = typical(features, weights)
     x = (features - centre) / spread
-    x = some = jnp.where(squash, jnp.arctan(x), x)
+    x, weights = jnp.where(squash, jnp.arctan(x), x), replicated(weights)
     first, second = jax.random.split(key)
     if len(x) > _SAMPLE:
-        some = x[jax.random.choice(first, len(x), (_SAMPLE,), p=weights)]
+        some = take_rows(x, jax.random.choice(first, len(x), (_SAMPLE,), p=weights))
         weights = jnp.full(_SAMPLE, 1 / _SAMPLE, x.dtype)
+    else:
+        some = replicated(x)
     centres = _centres(second, some, weights, count)
     variance = (weights * _square_distances(some, centres).min(1)).sum() / x.shape[1] + 1e-6
 
-    def soften(x: Array) -> Array:
-        return jax.nn.softmax(-_square_distances(x, centres) / (2 * variance))
-
-    return map_blocks(soften, x, centres.size)
+    return map_rows(_softened, x, centres, variance)

@@ -16,6 +16,8 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from prmljax.numerics.elementary import trailing
+
 T = TypeVar("T")
 _SHARD = object()  # the name of the mapped axis, where there is no mesh axis to name
 
@@ -47,6 +49,21 @@ def sharded_as(like: Array, f: Callable[..., Array]) -> Callable[..., Array]:
     return jax.sharding.auto_axes(f, out_sharding=sharding) if any(sharding.spec) else f
 
 
+def take_rows(x: Array, indices: Any) -> Array:
+    """`x[indices]`, on every device. Only those rows move."""
+    if not may_be_sharded(x):
+        return x[indices]
+
+    def local(rows: tuple[Array, Array], indices: Array) -> Array:
+        x, number = rows
+        found = x.at[indices - number[0]].get(mode="clip", wrap_negative_indices=False)
+        mine = (indices >= number[0]) & (indices <= number[-1])
+        return jnp.where(trailing(mine, x.ndim - 1), found, jnp.zeros_like(found))
+
+    rows = x, jnp.arange(len(x), dtype=jnp.int32)
+    return Split.of(x).reduce(local, jnp.add, rows, jnp.asarray(indices, jnp.int32))
+
+
 def all_reduce(merge: Callable[[T, T], T], tree: T, axis_name: Hashable) -> T:
     """Merge every shard's `tree` over a named axis, or a tuple of them. All get the same bits.
 
@@ -75,6 +92,11 @@ def _typed(x: Array, mesh: AbstractMesh, spec: PartitionSpec) -> Array:
     if not mesh.are_all_axes_explicit:
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def replicated(x: Array) -> Array:
+    """`x`, whole on every device."""
+    return _typed(x, jax.typeof(x).sharding.mesh, PartitionSpec()) if may_be_sharded(x) else x
 
 
 def sharded_alike(tree: T, ndim: int) -> T:
