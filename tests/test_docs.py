@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -23,4 +24,4 @@ def test_code_blocks_run_and_give_numbers(page):
         leaf for leaf in jax.tree.leaves(list(names.values())) if isinstance(leaf, jax.Array)
     ]
     assert results
-    assert all(jax.numpy.isfinite(leaf).all() for leaf in results)
+    assert all(np.isfinite(leaf).all() for leaf in results)

@@ -147,7 +147,8 @@ class Mixture(Univariate):
             return self._block_posterior(x)
         width = math.prod(common_shape(x=(*lead[1:], 1), weights=self.weights.shape))
         width *= math.prod(events[-1])
-        return map_rows(lambda x, d: map_blocks(d._block_posterior, x, width), x, self)
+        # Not a bound method, which JAX's caches would compare by its traced arrays.
+        return map_rows(lambda x, d: map_blocks(lambda x: d._block_posterior(x), x, width), x, self)
 
     def _block_posterior(self, x: Any) -> tuple[Array, Array]:
         prior = log(shares(self.weights))

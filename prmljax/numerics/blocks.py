@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from prmljax.numerics.summation import _per_platform
+from prmljax.numerics.summation import per_platform
 
 
 def map_blocks(f: Callable[[Any], Any], rows: Any, width: int) -> Any:
@@ -26,4 +26,4 @@ def map_blocks(f: Callable[[Any], Any], rows: Any, width: int) -> Any:
         blocks = lax.map(jax.checkpoint(f), jax.tree.map(cut, rows))
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)
 
-    return _per_platform(run, count * width)
+    return per_platform(run, count * width)

@@ -44,7 +44,7 @@ def _add_at(table: Array, ids: Array, values: Array) -> Array:
     return table.at[ids].add(values, mode="drop", wrap_negative_indices=False)
 
 
-def _per_platform(run: Callable[[int], T], numbers: int) -> T:
+def per_platform(run: Callable[[int], T], numbers: int) -> T:
     """`run(block size)`. A CPU wants blocks that fit its cache, and an accelerator wide ones."""
     if numbers <= _CPU_BLOCK:
         return run(_WIDE_BLOCK)
@@ -109,7 +109,7 @@ class Groups(NamedTuple):
             zeros = varying_like(jnp.zeros(count * copies, jnp.int32), ids)
             return _fold(step, zeros, ids, numbers).reshape(count, copies).sum(1, dtype=jnp.int32)
 
-        sizes = tally(_CPU_BLOCK) if len(ids) <= _CPU_BLOCK else _per_platform(tally, len(ids))
+        sizes = tally(_CPU_BLOCK) if len(ids) <= _CPU_BLOCK else per_platform(tally, len(ids))
         slots = jnp.maximum(-(-sizes // _ROWS_PER_SLOT), 1)
         return cls(ids, sizes, jnp.cumulative_sum(slots, dtype=jnp.int32, include_initial=True))
 
@@ -244,7 +244,7 @@ def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool)
         return _from_paired_columns(sums, held) if narrow else tuple(sums)
 
     run = whole if groups is None else partial(into_slots, groups)
-    sums = _per_platform(run, count * width)
+    sums = per_platform(run, count * width)
     return sums if groups is None else groups.collect(sums)
 
 

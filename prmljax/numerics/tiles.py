@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.summation import _per_platform
+from prmljax.numerics.summation import per_platform
 
 ALIGNMENT = 256
 """Where there are several blocks of points, their length is a multiple of this."""
@@ -80,7 +80,7 @@ def map_tiles(f: Callable[[Tiles, Any], Any], queries: Any, points: Any, kept: i
         tiles = Tiles(blocks, rows, pairs)
         return _map_queries(lambda chunk: f(tiles, chunk), queries, 8 * pairs // (kept + len(rows)))
 
-    return _per_platform(run, count * _length(points))
+    return per_platform(run, count * _length(points))
 
 
 def over_features(

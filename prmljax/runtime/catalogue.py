@@ -3,8 +3,10 @@
 These names are the format, so none is ever changed or removed, whatever becomes of the fields.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from prmljax.conjugate.bernoulli import BernoulliModel, BinomialModel
@@ -49,6 +51,10 @@ from prmljax.distributions.poisson import Poisson
 from prmljax.distributions.student_t import StudentT
 from prmljax.distributions.von_mises import VonMises
 from prmljax.distributions.wishart import InverseWishart, Wishart
+from prmljax.nonparametric.classifier import KNNClassifier
+from prmljax.nonparametric.histogram import Histogram
+from prmljax.nonparametric.kernel_density import KernelDensity
+from prmljax.nonparametric.neighbors import KNNDensity
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.matrices import identity_like
 
@@ -71,6 +77,28 @@ class Plain(NamedTuple):
 
     def build(self, parts: dict[str, Any]) -> Any:
         return self.cls(**parts)
+
+
+class Points(Plain):
+    """A class whose constructor takes one member, so that a batch is built by `vmap`."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*super().names, "batch_ndim"]
+
+    def parts(self, obj: Any) -> dict[str, Any]:
+        return Plain(*self).parts(obj) | {"batch_ndim": len(obj.batch_shape)}
+
+    def build(self, parts: dict[str, Any]) -> Any:
+        static = {k: x for k, x in parts.items() if isinstance(x, int)}
+        arrays = {k: x for k, x in parts.items() if k not in static}
+        depth = static.pop("batch_ndim")
+        if not 0 <= depth < arrays["data"].ndim:
+            raise ValueError(f"batch_ndim is {depth}, but data has shape {arrays['data'].shape}")
+        make: Any = partial(self.cls, **static)
+        for _ in range(depth):
+            make = jax.vmap(make)
+        return make(**arrays)
 
 
 class Model(NamedTuple):
@@ -127,9 +155,11 @@ _ENTRIES: list[Plain | Model] = [
     Plain(DirichletMultinomial, "total_count concentration"),
     Plain(Exponential, "rate"),
     Plain(Gamma, "concentration rate"),
+    Plain(Histogram, "edges weights"),
     Plain(Independent, "base ndims"),
     Plain(InverseGamma, "concentration scale"),
     Plain(InverseWishart, "df scale_tril"),
+    Plain(KernelDensity, "data bandwidth kernel weights"),
     Plain(LinearGaussian, "matrix offset scale_tril"),
     Plain(Lomax, "concentration scale"),
     Plain(Mixture, "weights components"),
@@ -145,6 +175,8 @@ _ENTRIES: list[Plain | Model] = [
     Plain(StudentT, "df loc scale"),
     Plain(VonMises, "loc concentration"),
     Plain(Wishart, "df scale_tril"),
+    Points(KNNClassifier, "data labels k num_classes"),
+    Points(KNNDensity, "data k"),
     Model(BernoulliModel, "count successes failures"),
     Model(BinomialModel, "count successes failures log_likelihood"),
     Model(CategoricalModel, "count counts"),

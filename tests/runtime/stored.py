@@ -38,9 +38,18 @@ RECIPES = {
     "DirichletMultinomial": lambda: pj.DirichletMultinomial(10, SIZES),
     "Exponential": lambda: pj.Exponential(SIZES),
     "Gamma": lambda: pj.Gamma(SIZES, 2.0),
+    "Histogram": lambda: pj.Histogram([0.0, 1.0, 4.0], MATRIX),
+    "Histogram-vectors": lambda: pj.Histogram(([0.0, 1.0, 4.0], [-1.0, 0.5, 2.0]), MATRIX),
     "Independent": lambda: pj.Independent(pj.Normal(MATRIX, 3.0), 2),
     "InverseGamma": lambda: pj.InverseGamma(SIZES, 2.0),
     "InverseWishart": lambda: pj.InverseWishart(3.5, MATRIX),
+    "KernelDensity": lambda: pj.KernelDensity(POINTS, SIZES, kernel="box", weights=COUNTS),
+    "KernelDensity-batch": lambda: jax.vmap(pj.KernelDensity)(
+        np.float32(MATRIX), np.float32(SIZES)
+    ),
+    "KNNClassifier": lambda: pj.KNNClassifier(POINTS, COUNTS, 2, num_classes=9),
+    "KNNDensity": lambda: pj.KNNDensity(POINTS, 3),
+    "KNNDensity-batch": lambda: jax.vmap(lambda x: pj.KNNDensity(x, 2))(np.float32(POINTS)),
     "LinearGaussian": lambda: pj.LinearGaussian([[1.0], [3.0]], VECTOR, covariance=MATRIX),
     "Lomax": lambda: pj.Lomax(SIZES, 2.0),
     "Mixture": lambda: pj.Mixture([0.25, 0.75], pj.Independent(pj.Poisson(MATRIX))),

@@ -57,6 +57,14 @@ def em(x, loc):
     return pj.em(start, x, steps=10).value
 
 
+def kernel_density(data, x):
+    return pj.KernelDensity(data, 0.5).log_prob(x).sum()
+
+
+def neighbors(data, x):
+    return pj.nearest_neighbors(data, x, 10)
+
+
 KERNELS = [
     (intervals, floats(ROWS), ids(ROWS)),
     (vector_evidence, floats(10**7, 4), ids(10**7)),
@@ -65,6 +73,8 @@ KERNELS = [
     (beta, floats(10**7), floats(10**7), KEY),
     (gaussians, floats(256, 256), floats(10**5, 256)),
     (em, floats(10**6, 8), floats(16, 8)),
+    (jax.grad(kernel_density), floats(20_000, 8), floats(4000, 8)),
+    (neighbors, floats(50_000, 32), floats(4000, 32)),
 ]
 
 
