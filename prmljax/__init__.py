@@ -1,6 +1,6 @@
 """Differentiable probability on JAX that is right in float32."""
 
-from prmljax import constraints
+from prmljax import constraints, interop, plot
 from prmljax.analysis.comparison import prob_best, prob_greater
 from prmljax.analysis.identity import IdentityReport, check_gradient_identity
 from prmljax.analysis.moments import TotalVariance, total_variance
@@ -124,6 +124,7 @@ __all__ = [
     "constraints",
     "em",
     "empirical_bayes",
+    "interop",
     "jeffreys_log_prior",
     "kl_divergence",
     "load",
@@ -131,6 +132,7 @@ __all__ = [
     "minimize",
     "natural_gradient",
     "nearest_neighbors",
+    "plot",
     "prob_best",
     "prob_greater",
     "robbins_monro",

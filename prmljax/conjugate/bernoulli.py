@@ -25,6 +25,7 @@ S = TypeVar("S", Outcomes, BinomialCounts)
 
 class ChanceModel(OneParameterModel[Beta, S]):
     _prior_types: ClassVar = (Beta,)
+    _unknown: ClassVar = "probability"
 
     def __init__(self, prior: Beta) -> None:
         self._start(prior)

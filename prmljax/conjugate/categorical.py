@@ -24,6 +24,7 @@ S = TypeVar("S", ClassCounts, MultinomialCounts)
 
 class ClassModel(ConjugateModel[Dirichlet, S]):
     _prior_types: ClassVar = (Dirichlet,)
+    _unknown: ClassVar = "probability"
 
     def __init__(self, prior: Dirichlet) -> None:
         self._start(prior)

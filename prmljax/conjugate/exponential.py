@@ -25,6 +25,7 @@ class ExponentialModel(OneParameterModel[Gamma, Durations]):
     """
 
     _prior_types: ClassVar = (Gamma,)
+    _unknown: ClassVar = "rate"
     _stats_type: ClassVar = Durations
     _schema: ClassVar = Schema((("x", nonnegative),))
 

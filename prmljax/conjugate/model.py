@@ -38,6 +38,7 @@ class ConjugateModel(Batched, Generic[P, S]):
     _prior_types: ClassVar[tuple[type, ...]]
     _stats_type: ClassVar[type[Statistics]]
     _schema: ClassVar[Schema]
+    _unknown: ClassVar[str]  # what the prior is over, for a plot's axis
 
     @abc.abstractmethod
     def _posterior(self) -> P: ...

@@ -55,6 +55,7 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
 
     _factor: Array = parameter(lower_cholesky)
     _prior_types: ClassVar = (MultivariateNormal,)
+    _unknown: ClassVar = "mean"
 
     def __init__(self, prior: MultivariateNormal, covariance: Numbers) -> None:
         self._check_prior(prior)
@@ -196,6 +197,7 @@ class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart], init=False):
     """
 
     _prior_types: ClassVar = (Wishart,)
+    _unknown: ClassVar = "precision"
 
 
 @final
@@ -209,6 +211,7 @@ class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart], init=Fal
     """
 
     _prior_types: ClassVar = (InverseWishart,)
+    _unknown: ClassVar = "variance"
 
 
 @final
@@ -223,6 +226,7 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
     """
 
     _prior_types: ClassVar = (NormalWishart, NormalInverseWishart)
+    _unknown: ClassVar = "mean"
 
     def __init__(self, prior: NormalWishart | NormalInverseWishart) -> None:
         self._start(prior)

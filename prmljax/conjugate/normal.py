@@ -57,6 +57,7 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
 
     scale: Array = parameter(positive)
     _prior_types: ClassVar = (Normal,)
+    _unknown: ClassVar = "mean"
 
     def __init__(self, prior: Normal, scale: Numbers) -> None:
         self._start(prior, scale=scale)
@@ -143,6 +144,7 @@ class NormalPrecisionModel(SpreadModel[Gamma], init=False):
     """
 
     _prior_types: ClassVar = (Gamma,)
+    _unknown: ClassVar = "precision"
 
     @classmethod
     def noninformative(cls, loc: Numbers) -> Self:
@@ -168,6 +170,7 @@ class NormalVarianceModel(SpreadModel[InverseGamma], init=False):
     """
 
     _prior_types: ClassVar = (InverseGamma,)
+    _unknown: ClassVar = "variance"
 
     @classmethod
     def noninformative(cls, loc: Numbers) -> Self:
@@ -195,6 +198,7 @@ class NormalModel(GaussianModel[NormalGamma]):
     """
 
     _prior_types: ClassVar = (NormalGamma,)
+    _unknown: ClassVar = "mean"
 
     def __init__(self, prior: NormalGamma) -> None:
         self._start(prior)

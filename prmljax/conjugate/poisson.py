@@ -26,6 +26,7 @@ class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
     """
 
     _prior_types: ClassVar = (Gamma,)
+    _unknown: ClassVar = "rate"
     _stats_type: ClassVar = PoissonCounts
     _schema: ClassVar = Schema(
         (("x", count), ("exposure", nonnegative)),

@@ -2,6 +2,7 @@
 
 from typing import Any, final
 
+import equinox as eqx
 from jax import Array
 
 from prmljax.core.pytree import Pytree
@@ -20,3 +21,4 @@ class Result(Pytree):
     """The number of steps that led to `value`."""
     history: Any
     """An entry for each step allowed, on axis 0. Those of steps not taken are NaN."""
+    _tracks: str = eqx.field(static=True, default="loss", repr=False, kw_only=True)

@@ -260,3 +260,8 @@ def _residual(x: Array, d: Mixture, log_p: Array, log_q: Array) -> tuple[Array, 
 @jax.jit
 def _responsibilities(d: Mixture, x: Any) -> Array:
     return d._spoiled(d._valid())._posterior(x)[1]
+
+
+def is_angle(d: Any) -> bool:
+    """Whether the values of `d` are angles."""
+    return is_angle(d.components) if isinstance(d, Mixture) else isinstance(d, VonMises)

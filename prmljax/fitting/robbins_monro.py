@@ -106,7 +106,9 @@ def _iterate(
     state = first, first, [Total.of(jnp.zeros_like(x)) for x in start], jnp.int32(0)
     state, history = lax.scan(step, state, (jnp.arange(1, count + 1, dtype=jnp.int32), xs))
     loss = jnp.stack([abs(total.value).max() for total in state[2]]).max()
-    return Result(whole(state[average]), loss, state[3] == count, state[3], history)
+    return Result(
+        whole(state[average]), loss, state[3] == count, state[3], history, _tracks="estimate"
+    )
 
 
 def robbins_monro(

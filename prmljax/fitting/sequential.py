@@ -89,7 +89,8 @@ def _sequential(
     history = history._spoiled(valid)
     last = len(good) - 1 if fisher else steps - 1
     value = jax.tree.map(lambda h, first: jnp.where(last < 0, first, h[last]), history, init)
-    return Result(value, -value.log_prob(x).mean(0).sum(), good[-1], jnp.int32(last + 1), history)
+    loss = -value.log_prob(x).mean(0).sum()
+    return Result(value, loss, good[-1], jnp.int32(last + 1), history, _tracks="estimate")
 
 
 def sequential_mle(

@@ -1,0 +1,126 @@
+"""A distribution of this library behind NumPyro's interface."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro import distributions
+from numpyro.distributions import constraints
+
+from prmljax.core import constraints as ours
+from prmljax.core.distribution import Distribution
+from prmljax.core.inputs import Shape, is_traced
+from prmljax.distributions.mixture import is_angle
+
+
+def _is_finite(end: Any) -> bool:
+    return is_traced(end) or not np.isinf(end).any()
+
+
+def _translated(support: Any) -> Any:
+    """NumPyro's name for a set. From it a sampler takes its change of variable."""
+    if isinstance(support, ours.Each):
+        return constraints.independent(_translated(support.base), support.axes)
+    if isinstance(support, ours.Composition):
+        return constraints.multinomial(support.total)
+    if isinstance(support, type(ours.simplex)):
+        return constraints.simplex
+    if isinstance(support, type(ours.positive_definite)):
+        return constraints.positive_definite
+    if not isinstance(support, ours.Interval):
+        raise TypeError(f"NumPyro has no support for values that are {support}")
+    low, high = support.low, support.high
+    if support.integer:
+        if _is_finite(high):
+            return constraints.integer_interval(low, high)
+        return constraints.integer_greater_than(low)
+    if _is_finite(low) and _is_finite(high):
+        return constraints.interval(low, high)
+    if _is_finite(low):
+        return (constraints.greater_than_eq if support.closed[0] else constraints.greater_than)(low)
+    return constraints.less_than(high) if _is_finite(high) else constraints.real
+
+
+class Wrapped(distributions.Distribution):
+    """Its attribute `distribution` is the one that it wraps."""
+
+    pytree_data_fields = ("distribution",)
+
+    def __init__(self, distribution: Distribution) -> None:
+        name = type(distribution).__name__
+        if not isinstance(distribution, Distribution):
+            hint = "; pass its `posterior()`" if hasattr(distribution, "posterior") else ""
+            raise TypeError(f"to_numpyro needs a distribution, not a {name}{hint}")
+        if isinstance(distribution.support, tuple):
+            raise TypeError(
+                f"a value of {name} is a pair, but a NumPyro site holds one array; sample the "
+                "precision or covariance from its marginal, and then the mean given that"
+            )
+        self.distribution: Any = distribution
+        super().__init__(validate_args=False)
+
+    # From the leaves, as they may gain or lose an axis in `vmap` and `scan`.
+    @property
+    def batch_shape(self) -> Shape:
+        return self.distribution.batch_shape
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.distribution.event_shape
+
+    @property
+    def support(self) -> Any:
+        d = self.distribution
+        return constraints.circular if is_angle(d) else _translated(d.support)
+
+    @property
+    def has_rsample(self) -> bool:
+        """Draws of a mixture or an estimate have no derivative in its weights."""
+        d = self.distribution
+        while hasattr(d, "base"):
+            d = d.base
+        return not (getattr(d.support, "integer", False) or hasattr(d, "weights"))
+
+    @property
+    def has_enumerate_support(self) -> bool:
+        support = self.distribution.support
+        if not (isinstance(support, ours.Interval) and support.integer):
+            return False
+        return not is_traced(support.high) and math.isfinite(np.max(support.high))
+
+    def enumerate_support(self, expand: bool = True) -> Array:
+        if not self.has_enumerate_support:
+            raise NotImplementedError("only a count with a finite, static bound can be enumerated")
+        support = self.distribution.support
+        values = jnp.arange(int(np.min(support.low)), int(np.max(support.high)) + 1)
+        values = values.reshape(-1, *(1,) * len(self.batch_shape))
+        return jnp.broadcast_to(values, (len(values), *self.batch_shape)) if expand else values
+
+    def sample(self, key: Any, sample_shape: Shape = ()) -> Array:
+        return self.distribution.sample(key, sample_shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return self.distribution.log_prob(value)
+
+    def cdf(self, value: Any) -> Array:
+        return self.distribution.cdf(value)
+
+    def icdf(self, q: Any) -> Array:
+        return self.distribution.quantile(q)
+
+    def entropy(self) -> Array:
+        return self.distribution.entropy()
+
+    @property
+    def mean(self) -> Array:
+        return self.distribution.mean
+
+    @property
+    def variance(self) -> Array:
+        return self.distribution.variance
+
+    @property
+    def mode(self) -> Array:
+        return self.distribution.mode

@@ -1,0 +1,49 @@
+"""Axes, and users' labels on them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from prmljax.core.extras import extra
+from prmljax.core.inputs import Shape
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+else:
+    Axes = Any
+
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+COLOURS = 10  # in Matplotlib's cycle, so the most lines that a legend can tell apart
+
+
+def axes(ax: Axes | None, *, polar: bool = False, height: float = 4.0) -> Axes:
+    """`ax`, or the axes of a new figure."""
+    if ax is not None:
+        return ax
+    figure = extra("matplotlib.pyplot", "plot").figure(figsize=(6.4, height), layout="constrained")
+    return figure.add_subplot(polar=polar)
+
+
+def member_names(labels: Iterable[Any] | None, batch: Shape, shown: Iterable[int]) -> list[str]:
+    """For these members of the flattened batch, their labels or else their indices."""
+    if labels is None:
+        return [", ".join(map(str, np.unravel_index(i, batch))) for i in shown]
+    given = [labels] if isinstance(labels, str) else list(labels)
+    if len(given) != np.prod(batch):
+        raise ValueError(f"labels has {len(given)} entries, but the batch has shape {batch}")
+    return [str(given[i]) for i in shown]
+
+
+def add_legend(ax: Axes, handles: Sequence[Any], title: str | None = None) -> None:
+    """A legend of these artists and of any earlier labelled ones, whose labels stay plain text."""
+    earlier = [h for h in ax.get_legend_handles_labels()[0] if h not in handles]
+    if not (every := [*earlier, *handles]):
+        return
+    beside: dict[str, Any] = (
+        {"loc": "upper left", "bbox_to_anchor": (1.08, 1)} if ax.name == "polar" else {}
+    )
+    # The labels are set afterwards, as `legend` may drop one that starts with an underscore.
+    legend = ax.legend(every, ["-"] * len(every), title=title, frameon=False, **beside)
+    for text, handle in zip(legend.get_texts(), every, strict=True):
+        text.set(text=handle.get_label(), **AS_TEXT)

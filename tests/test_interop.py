@@ -1,0 +1,108 @@
+"""The bridges to SciPy and NumPyro."""
+
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import pytest
+from scipy import stats
+
+import prmljax as pj
+from prmljax.interop import from_scipy, to_numpyro, to_scipy
+from tests.registry.families import FAMILIES, each
+from tests.user_families import Rayleigh
+
+pytestmark = pytest.mark.logic
+
+NOT_IN_SCIPY = {"Independent", "Mixture", "NormalGamma", "NormalWishart", "NormalInverseWishart"}
+
+
+@each(FAMILIES, lambda case: case.kind.__name__ not in NOT_IN_SCIPY)
+def test_scipy_gets_the_textbook_density_and_gives_it_back(case):
+    first = {name: value[0] for name, value in case.params.items()}
+    frozen, x = to_scipy(case.cls(**first)), case.x[0]
+    found = frozen.logpmf(x) if case.discrete else frozen.logpdf(x)
+    exact = {name: np.frompyfunc(mp.mpf, 1, 1)(value) for name, value in (first | {"x": x}).items()}
+    np.testing.assert_allclose(found, float(case.log_prob(**exact)), rtol=1e-5, atol=1e-6)
+    if case.kind is not pj.Categorical:
+        back = to_scipy(from_scipy(frozen))
+        np.testing.assert_allclose((back.logpmf if case.discrete else back.logpdf)(x), found, 1e-5)
+
+
+def test_scipy_arguments_by_position_and_keyword_and_in_batches():
+    chex.assert_trees_all_close(from_scipy(stats.t(3, 1, scale=[2, 4])), pj.StudentT(3, 1, [2, 4]))
+    chex.assert_trees_all_close(from_scipy(stats.chi2(df=5, loc=[0, 0])), pj.Gamma([2.5] * 2, 0.5))
+    np.testing.assert_allclose(to_scipy(pj.Exponential([2.0, 4])).mean(), [0.5, 0.25])
+    assert to_scipy(pj.Histogram([0.0, 1, 4], [1, 3])).cdf(2) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: from_scipy(stats.gamma(2, loc=1)), ValueError, "loc must be 0"),
+        (lambda: from_scipy(stats.beta(2, 3, 0, [1, 5])), ValueError, r"scale\[1\] is 5"),
+        (lambda: from_scipy(stats.lognorm(1)), TypeError, "no family for lognorm"),
+        (lambda: from_scipy(stats.norm), TypeError, "frozen"),
+        (lambda: to_scipy(pj.NormalGamma(0, 1, 1, 1)), TypeError, "NormalGamma"),
+        (lambda: to_scipy(pj.Dirichlet(np.ones((3, 2)))), ValueError, "one Dirichlet at a time"),
+        (lambda: jax.jit(to_scipy)(pj.Normal(0, 1)), TypeError, "traced"),
+    ],
+)
+def test_what_scipy_cannot_match_is_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpyro", None)
+    with pytest.raises(ImportError, match=r"pip install '\.\[numpyro\]'"):
+        to_numpyro(pj.Normal(0.0, 1.0))
+
+
+@pytest.fixture
+def numpyro():
+    with jax.numpy_dtype_promotion("standard"):
+        yield pytest.importorskip("numpyro")
+
+
+@each(FAMILIES)
+def test_numpyro_gets_the_shapes_and_the_support(case, numpyro):
+    d = case.make()
+    if isinstance(case.x, tuple):
+        with pytest.raises(TypeError, match="pair"):
+            to_numpyro(d)
+        return
+    wrapped = to_numpyro(d)
+    assert wrapped.shape((5,)) == (5, *case.x.shape)
+    assert wrapped.support.event_dim == len(d.event_shape)
+    assert wrapped.is_discrete == case.discrete
+    assert np.all(wrapped.support(case.x))
+    # NumPyro's set of multinomial counts admits fractions.
+    for x in case.outside:
+        if not (case.discrete and d.event_shape and np.any(np.mod(x, 1))):
+            assert not np.any(wrapped.support(np.array(x, float)))
+
+
+def test_nuts_finds_the_conjugate_posterior(numpyro):
+    def model(earlier, counts):
+        rate = numpyro.sample("rate", to_numpyro(earlier))
+        with numpyro.plate("rows", len(counts)):
+            numpyro.sample("counts", to_numpyro(pj.Poisson(rate)), obs=counts)
+
+    kernel = numpyro.infer.NUTS(model)
+    run = numpyro.infer.MCMC(kernel, num_warmup=300, num_samples=2000, progress_bar=False)
+    run.run(jax.random.key(0), pj.Gamma(3.0, 2.0), jnp.array([4.0, 0, 2]))
+    assert stats.kstest(run.get_samples()["rate"][::5], stats.gamma(9, scale=0.2).cdf).pvalue > 1e-3
+
+
+def test_a_wrapper_is_a_pytree_that_expands_and_enumerates(numpyro):
+    batch = jax.vmap(lambda scale: to_numpyro(Rayleigh(scale)))(jnp.array([1.0, 2]))
+    np.testing.assert_allclose(batch.log_prob(1.5), stats.rayleigh.logpdf(1.5, 0, [1, 2]), 1e-6)
+    assert len(np.unique(batch.expand((3, 2)).sample(jax.random.key(0)))) == 6
+    assert batch.has_rsample
+    coins = to_numpyro(pj.Binomial([2, 3], 0.5))
+    assert not coins.has_rsample
+    np.testing.assert_allclose(np.exp(coins.log_prob(coins.enumerate_support())).sum(0), 1, 1e-6)
