@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # `make test VENV=` and `make bench VENV=` install nothing, and use the packages of $(PYTHON).
 RUN = $(if $(VENV),$(BIN)/python,$(PYTHON))
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test lint bench docs notebooks
 
 quickstart: $(VENV)/with-examples
 	MPLBACKEND=Agg $(BIN)/python notebooks/quickstart.py
@@ -23,6 +23,13 @@ lint: $(VENV)/with-lint
 
 bench: $(VENV:%=%/with-bench)
 	$(RUN) -m benchmarks $(ARGS)
+
+docs: $(VENV)/with-docs
+	$(BIN)/mkdocs build --strict
+
+# With ARGS=--inplace, the notebooks keep their new outputs.
+notebooks: $(VENV)/with-notebooks
+	ls notebooks/*.ipynb | xargs -n 1 -P 2 $(BIN)/jupyter-execute $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.inputs import is_traced

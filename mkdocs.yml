@@ -1,0 +1,51 @@
+site_name: prmljax
+site_dir: build/site
+exclude_docs: "*.py*"
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+  navigation_depth: 2
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/fence_examples.py, griffe_inherited_docstrings]
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+nav:
+  - index.md
+  - Guides:
+      - models.md
+      - distributions.md
+      - exponential-family.md
+      - gaussians.md
+      - fitting.md
+      - mixtures.md
+      - nonparametric.md
+      - plots.md
+      - interop.md
+      - scale.md
+      - storage.md
+  - Look-up:
+      - prml.md
+      - accuracy.md
+      - performance.md
+      - limits.md
+  - API:
+      - api/distributions.md
+      - api/models.md
+      - api/functions.md
+  - contributing.md

@@ -1,0 +1,70 @@
+"""The public names and signatures, which no release may break, and the cost of importing them."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import prmljax as pj
+
+pytestmark = pytest.mark.logic
+
+ROOT = Path(__file__).parent.parent
+RECORD = ROOT / "tests" / "api.txt"
+
+
+def signature(f):
+    """Without annotations or `self`."""
+    parameters = inspect.signature(f).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name.strip("_") == p.name]
+    return str(inspect.Signature([p for p in bare if p.name != "self"]))
+
+
+def described(name, obj):
+    if isinstance(obj, ModuleType):
+        for member in sorted(obj.__all__):
+            yield from described(f"{name}.{member}", getattr(obj, member))
+    elif isinstance(obj, type):
+        bases = [b.__name__ for b in obj.__mro__[1:] if b.__name__ in pj.__all__]
+        yield name + signature(obj.__init__) + "".join(f" < {base}" for base in bases)
+        public = {m for m in (*dir(obj), *obj.__dataclass_fields__) if not m.startswith("_")}
+        for member in sorted(public):
+            line = f"{name}.{member}"
+            value = getattr(obj, member, None)
+            yield line + signature(value) if callable(value) else line
+    else:
+        yield name + signature(obj) if callable(obj) else name
+
+
+def test_the_api_is_as_recorded():
+    recorded, found = set(RECORD.read_text("utf-8").splitlines()), set(described("pj", pj))
+    assert not recorded - found, "these were released, and are now changed or gone"
+    assert not found - recorded, "these are new; record them with `python -m tests.test_api`"
+
+
+def test_the_reference_has_every_name():
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
+    assert {line[12:] for line in pages.splitlines() if line.startswith(":::")} == set(pj.__all__)
+
+
+def test_importing_starts_no_backend_and_no_extra():
+    """Starting a backend that does not exist would raise."""
+    program = """
+import sys, jax
+jax.config.update("jax_platforms", "absent")
+import prmljax
+assert not {"matplotlib", "numpyro", "pandas", "scipy.stats"} & set(sys.modules)
+try:
+    jax.devices()
+except RuntimeError:
+    print("no backend")
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert run.stdout == "no backend\n", run.stderr
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in described("pj", pj)), "utf-8")
