@@ -1,6 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import copy
+import gc
 import os
 
 import jax
@@ -8,11 +9,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import prmljax
+from tests.tracing import compilations
 
 # Test workers share a GPU, of which each would otherwise claim three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes millions of objects, and under pytest each operation has a deep traceback.
+gc.set_threshold(200_000, 50, 1000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 settings.register_profile(
     "seeded",
@@ -65,8 +71,17 @@ def x64():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _release_compiled_code():
-    """Each compiled program holds memory maps, of which a process may have only so many."""
+@pytest.fixture(scope="session")
+def _compiled():
+    with compilations() as seen:
+        yield seen
+
+
+@pytest.fixture(autouse=True)
+def _release_compiled_code(_compiled):
+    """Each compiled program holds dozens of memory maps, of which a process may have 65,000."""
     yield
-    jax.clear_caches()
+    if len(_compiled) > 700:
+        _compiled.clear()
+        jax.clear_caches()
+        gc.collect()
