@@ -78,6 +78,8 @@ def _require_continuous(name: str, d: Any) -> None:
     on_line = isinstance(d, Univariate) and d.event_shape == () and not isinstance(d, VonMises)
     if not on_line or d.support.integer:
         kind = type(d).__name__
+        for method in "posterior", "mean_marginal":
+            kind += f"; pass its `{method}()`" * hasattr(d, method)
         raise TypeError(f"{name} must be a continuous distribution on a line, not a {kind}")
 
 

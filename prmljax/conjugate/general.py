@@ -50,12 +50,8 @@ class ConjugatePrior(Batched):
 
     def update(self, x: Numbers) -> Self:
         """The posterior after rows `(N, *batch, *event)` (PRML 2.230)."""
-        family, x = self.family._with_value(x)
-        events, supports = family._parts(family.event_shape), family._parts(family.support)
-        for part, event, support in zip(family._parts(x), events, supports, strict=True):
-            if part.ndim != 1 + len(self.batch_shape) + len(event):
-                wanted = ("N", *self.batch_shape, *event)
-                raise ValueError(f"x must have shape {wanted}, but has shape {part.shape}")
+        family, x = self.family._with_samples(x, least=0)
+        for part, support in zip(family._parts(x), family._parts(family.support), strict=True):
             check("x", part, support)
         return _update(self._astype(family._dtype), x)
 

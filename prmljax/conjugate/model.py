@@ -14,6 +14,7 @@ from prmljax.core.batched import Batched, guarded, spoil
 from prmljax.core.constraints import nonnegative, unit_interval
 from prmljax.core.distribution import Distribution
 from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, parameters
+from prmljax.core.result import Result
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.statistics import Statistics
 from prmljax.core.table import Table
@@ -73,8 +74,10 @@ class ConjugateModel(Batched, Generic[P, S]):
     def _check_prior(self, prior: Any) -> None:
         if not isinstance(prior, self._prior_types):
             wanted = " or ".join(kind.__name__ for kind in self._prior_types)
+            kind = "a class" if isinstance(prior, type) else type(prior).__name__
+            hint = "; pass its `value`" * isinstance(prior, Result)
             raise TypeError(
-                f"the prior of {type(self).__name__} must be a {wanted}, not {type(prior).__name__}"
+                f"the prior of {type(self).__name__} must be a {wanted}, not {kind}{hint}"
             )
 
     def _start(self, prior: P, **known: Numbers) -> None:

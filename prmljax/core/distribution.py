@@ -13,6 +13,7 @@ from jax import Array
 from prmljax.core.batched import Batched, spoil
 from prmljax.core.constraints import Constraint, nonnegative
 from prmljax.core.inputs import (
+    OMIT_HINT,
     Numbers,
     Shape,
     as_array,
@@ -20,10 +21,13 @@ from prmljax.core.inputs import (
     as_shape,
     cast,
     check,
+    check_key,
     common_shape,
     evaluate,
     is_traced,
+    omits,
     require,
+    without_gaps,
 )
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import sum_last
@@ -146,23 +150,34 @@ class Distribution(Batched):
                 raise ValueError(f"{name} must have shape {wanted}, but has shape {part.shape}")
         return d, x
 
-    def _with_rows(self, x: Numbers, weights: Numbers = None) -> tuple[Self, Any, Any]:
-        """Rows to fit, and a weight for each. Those of positive weight are in the support."""
+    def _with_rows(
+        self, x: Numbers, weights: Numbers = None, missing: str | None = None
+    ) -> tuple[Self, Any, Any]:
+        """Rows to fit, and a weight for each. Those of positive weight are in the support.
+
+        `missing` is None for a caller that has no such argument.
+        """
         d, x = self._with_samples(x)
         rows = len(d._parts(x)[0])
         given = np.ones(rows, bool) if weights is None else as_array("weights", weights)
         checked = cast(given, d._dtype)
         if checked.shape != (rows,):
             raise ValueError(f"weights has shape {checked.shape}, but x has {rows} rows")
+        if missing is not None and omits(missing):
+            checked = without_gaps(checked, *d._parts(x))
         check("weights", checked, nonnegative, given)
         if not is_traced(checked):
             unused = np.asarray(checked) == 0
             if unused.all():
-                raise ValueError("every weight is 0, so there is nothing to fit")
+                raise ValueError(
+                    "every weight is 0, or its row is missing, so there is nothing to fit"
+                )
             for part, support in zip(d._parts(x), d._parts(d.support), strict=True):
                 if not is_traced(part, support):
                     ok = np.asarray(evaluate(support.contains, np.asarray(part)))
-                    require("x", support, (ok.T | unused).T, part)
+                    ok = (ok.T | unused).T
+                    gap = missing and not ok.all() and np.isnan(np.asarray(part)[~ok][0]).any()
+                    require("x", support, ok, part, OMIT_HINT if gap else "")
         return d, x, checked
 
     @staticmethod
@@ -185,6 +200,7 @@ class Distribution(Batched):
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Any:
         """Independent draws, (*shape, *batch, *event). Continuous ones are reparameterised."""
+        check_key(key)
         return _sample(self, key, as_shape(shape))
 
 

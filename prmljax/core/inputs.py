@@ -24,6 +24,7 @@ Numbers = Any
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
+OMIT_HINT = "; pass missing='omit' to skip such rows"
 
 
 def is_traced(*values: Any) -> bool:
@@ -63,8 +64,29 @@ def as_array(name: str, x: Numbers) -> Any:
         array = array.astype(float)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         kind = "strings" if array.dtype.kind in "UST" else array.dtype
-        raise ValueError(f"{name} must hold real numbers, but holds {kind}")
+        hint = "; divide a time span by its unit first" * (array.dtype.kind in "mM")
+        raise ValueError(f"{name} must hold real numbers, but holds {kind}{hint}")
     return array
+
+
+def check_key(key: Any) -> None:
+    """A seed or a NumPy generator would fail deep inside JAX."""
+    if not isinstance(key, Array | np.ndarray):
+        kind = type(key).__name__
+        raise TypeError(f"key must be a JAX key, such as `jax.random.key(0)`, not a {kind}")
+
+
+def omits(missing: str) -> bool:
+    if missing not in ("raise", "omit"):
+        raise ValueError(f"missing must be 'raise' or 'omit', but is {missing!r}")
+    return missing == "omit"
+
+
+def without_gaps(weights: Any, *columns: Any) -> Any:
+    """The weights, with 0 for each row that holds a NaN."""
+    xp: Any = jnp if is_traced(weights, columns) else np
+    gaps = [xp.isnan(x).any(tuple(range(1, x.ndim))) for x in (weights, *columns)]
+    return xp.where(xp.stack(gaps).any(0), 0, weights)
 
 
 def float_dtype(pairs: Iterable[tuple[Numbers, Any]], *dtypes: np.dtype) -> np.dtype:

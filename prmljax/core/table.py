@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.inputs import (
+    OMIT_HINT,
     Numbers,
     Shape,
     as_array,
     cast,
     float_dtype,
     is_traced,
+    omits,
     require,
     warn,
 )
@@ -25,7 +27,7 @@ from prmljax.numerics.summation import MAX_GROUPS, MAX_ROWS
 _ENCODE = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
 
 
-def _read_ids(groups: Numbers) -> Any:
+def _read_ids(groups: Numbers, omit: bool) -> Any:
     try:
         ids = as_array("groups", groups)
     except ValueError as error:
@@ -34,7 +36,13 @@ def _read_ids(groups: Numbers) -> Any:
         # An integer column with gaps. pandas and Polars declare a `dtype`, and PyArrow a `type`.
         declared = getattr(groups, "dtype", getattr(groups, "type", None))
         if ids.size and not str(declared).lower().startswith(("int", "uint")):
-            raise ValueError(f"groups must hold integer ids, but holds {ids.dtype}{_ENCODE}")
+            # pandas turns plain integers into float64 once they have a gap.
+            widened = isinstance(ids, np.ndarray) and ids.dtype == np.float64
+            if not (widened and omit):
+                hint = OMIT_HINT if widened and np.isnan(ids).any() else _ENCODE
+                raise ValueError(f"groups must hold integer ids, but holds {ids.dtype}{hint}")
+            whole = np.isnan(ids) | ((ids == np.floor(ids)) & (abs(ids) < 2**53))
+            require("groups", "integer ids", whole, ids, _ENCODE)
         ids = np.where(np.isnan(ids), -1, ids).astype(np.int64)
     return ids
 
@@ -52,7 +60,7 @@ def _narrow(ids: Any, count: int) -> Any:
 def _read_num_groups(num_groups: Any, batch: Shape) -> int:
     if num_groups is None:
         if not batch:
-            raise ValueError("groups needs num_groups, the number of ids, which must be static")
+            raise ValueError("groups needs num_groups, the number of ids, such as `len(keys)`")
         return batch[-1]
     if isinstance(num_groups, Array | np.ndarray) and not is_traced(num_groups):
         num_groups = num_groups.tolist()
@@ -103,8 +111,7 @@ class Table:
         missing: str = "raise",
     ) -> "Table":
         """`batch` and `dtypes` are those of the object that the rows are for."""
-        if missing not in ("raise", "omit"):
-            raise ValueError(f"missing must be 'raise' or 'omit', but is {missing!r}")
+        omit = omits(missing)
         names = [name for name, _ in schema.columns] + ["weights"] * (weights is not None)
         raw = [*columns, weights][: len(names)]
         given = list(map(as_array, names, raw))
@@ -125,7 +132,7 @@ class Table:
 
         given_ids = ids = None
         if groups is not None:
-            given_ids, num_groups = _read_ids(groups), _read_num_groups(num_groups, batch)
+            given_ids, num_groups = _read_ids(groups, omit), _read_num_groups(num_groups, batch)
             if len(lead) > 1:
                 raise ValueError(f"with groups, x must have shape {lead[:1] + event}, not {shape}")
             if given_ids.shape != lead:
@@ -136,7 +143,7 @@ class Table:
 
         arrays = [cast(x, dtype) for x in given]
         shared = arrays.pop() if weights is not None else None
-        rows = Rows(tuple(arrays), shared, ids, schema, missing == "omit", num_groups)
+        rows = Rows(tuple(arrays), shared, ids, schema, omit, num_groups)
         return cls(rows, names, given, given_ids)
 
     def head(self, count: int) -> "Table":
@@ -170,6 +177,7 @@ class Table:
             ids = _host(rows.ids)
             ok = skip | ((ids >= 0) & (ids < rows.num_groups))
             rule = f"ids from 0 to {(rows.num_groups or 0) - 1} (or -1 with missing='omit')"
+            require("groups", rule, ok | (ids == -1), self.given_ids, _ENCODE)
             require("groups", rule, ok, self.given_ids)
         with np.errstate(all="ignore"):
             tests = rows.schema.tests(tuple(map(_host, rows.columns)), _host(rows.weights))
@@ -182,7 +190,7 @@ class Table:
                 axes, dtype = tuple(range(ok.ndim, values.ndim)), rows.columns[0].dtype
                 huge = np.isfinite(values) & np.isinf(cast(values, dtype))
                 for cause, hint in (
-                    (np.isnan(values), "; pass missing='omit' to skip such rows"),
+                    (np.isnan(values), OMIT_HINT),
                     (huge, f", which {dtype} cannot hold"),
                 ):
                     require(name, words, ok | ~cause.any(axes), values, hint)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from prmljax.core.constraints import nonnegative
 from prmljax.core.distribution import screened
 from prmljax.core.estimation import Estimable, Frozen, schema_of
-from prmljax.core.inputs import Numbers, as_array, check, is_traced, warn
+from prmljax.core.inputs import Numbers, as_array, check, check_key, is_traced, warn
 from prmljax.core.iteration import iterate
 from prmljax.core.result import Result
 from prmljax.core.rows import Rows
@@ -159,9 +159,11 @@ def _restarted(
     return result._replace(value=found), collapsed
 
 
-def _read(mixture: Mixture, x: Numbers, weights: Numbers, tol: float) -> tuple[Mixture, Any, Any]:
+def _read(
+    mixture: Mixture, x: Numbers, weights: Numbers, missing: str, tol: float
+) -> tuple[Mixture, Any, Any]:
     check("tol", as_array("tol", tol), nonnegative)
-    mixture, x, checked = mixture._with_rows(x, weights)
+    mixture, x, checked = mixture._with_rows(x, weights, missing)
     base, parts = _base(mixture.components), mixture._parts(x)
     if not is_traced(x, checked):
         used = np.asarray(checked) > 0
@@ -202,6 +204,7 @@ def em(
     x: Numbers,
     *,
     weights: Numbers = None,
+    missing: str = "raise",
     steps: int = 500,
     tol: float = 1e-8,
     frozen: Sequence[str] = (),
@@ -213,6 +216,7 @@ def em(
         mixture: The start. Its components are of a family that has `fit`, or `Independent` ones.
         x: The rows, `(N, *event)`.
         weights: A non-negative frequency for each row.
+        missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
         steps: The most steps to take.
         tol: Stop once a step gains less than this for each row. With 0, every step is taken.
         frozen: Paths to hold fixed, such as `"weights"` or `"components.df"`.
@@ -230,7 +234,7 @@ def em(
     if mixture.batch_shape:
         raise ValueError(f"mixture has the batch shape {mixture.batch_shape}; use `jax.vmap`")
     held = _frozen_fields(base, frozen)
-    result, collapsed = _em(*_read(mixture, x, weights, tol), held, steps, tol, progress)
+    result, collapsed = _em(*_read(mixture, x, weights, missing, tol), held, steps, tol, progress)
     if not is_traced(result.loss) and not np.isfinite(result.loss):
         raise ValueError("some row has probability 0 under every component, so EM cannot start")
     _warn_if_collapsed(collapsed)
@@ -241,6 +245,7 @@ def fit_mixture(
     family: Any,
     x: Numbers,
     weights: Numbers,
+    missing: str,
     key: Array,
     fixed: dict[str, Numbers],
     num_components: int,
@@ -255,6 +260,7 @@ def fit_mixture(
             raise ValueError(f"{name} must be a static, positive integer, but is {value}")
     if "total_count" in family._constraints() and "total_count" not in fixed:
         raise TypeError(f"a mixture of {family.__name__} needs total_count")
+    check_key(key)
     base, frozen = family._template(x, fixed)
     shape = as_array("x", base._parts(x)[0]).shape
     if shape[0] < num_components:
@@ -265,7 +271,7 @@ def fit_mixture(
     components = Independent(base, len(extra)) if extra else base
     template = Mixture(np.full(num_components, 1 / num_components, base._dtype), components)
     settings = key, frozen, int(restarts), int(steps), tol
-    result, collapsed = _restarted(*_read(template, x, weights, tol), *settings)
+    result, collapsed = _restarted(*_read(template, x, weights, missing, tol), *settings)
     _warn_if_collapsed(collapsed)
     if not is_traced(result):
         last = np.asarray(result.history)[: int(result.steps)][-11:]

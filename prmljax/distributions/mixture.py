@@ -85,6 +85,7 @@ class Mixture(Univariate):
         num_components: int,
         key: Array,
         weights: Numbers = None,
+        missing: str = "raise",
         restarts: int = 4,
         steps: int = 500,
         tol: float = 1e-8,
@@ -101,6 +102,7 @@ class Mixture(Univariate):
             num_components: K.
             key: Seeds the starts.
             weights: A non-negative frequency for each row.
+            missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
             restarts: The number of starts, which run side by side.
             steps: As for `pj.em`.
             tol: As for `pj.em`.
@@ -109,7 +111,7 @@ class Mixture(Univariate):
         from prmljax.distributions.em import fit_mixture  # which is built on this class
 
         settings = num_components, restarts, steps, tol
-        return fit_mixture(family, x, weights, key, fixed, *settings)
+        return fit_mixture(family, x, weights, missing, key, fixed, *settings)
 
     @property
     def _axis(self) -> int:

@@ -12,7 +12,7 @@ from jax import Array
 
 from prmljax.core.distribution import Distribution, screened
 from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.inputs import Numbers
+from prmljax.core.inputs import Numbers, check_key
 from prmljax.core.result import Result
 from prmljax.core.univariate import Symmetric
 from prmljax.distributions.elliptical import Elliptical
@@ -143,8 +143,10 @@ def maximum_likelihood(
     """
     if not isinstance(init, Distribution):
         raise TypeError(f"init must be a distribution, not {type(init).__name__}; see `minimize`")
-    if batch_size is not None and (key is None or batch_size < 1):
-        raise ValueError("a minibatch needs a positive batch_size and a key")
+    if batch_size is not None:
+        if key is None or batch_size < 1:
+            raise ValueError("a minibatch needs a positive batch_size and a key")
+        check_key(key)
     init, x, checked = _with_array_floats(init)._with_rows(x, weights)
     settings = optimizer, steps, frozen, progress
     return _likelihood_fit(init, x, checked, batch_size, key, *settings)

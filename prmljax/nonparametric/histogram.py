@@ -96,7 +96,15 @@ class Histogram(Density):
         self.weights = jnp.broadcast_to(stored(counts), batch + bins)
 
     @classmethod
-    def fit(cls, x: Numbers, bins: Any, *, range: Numbers = None, weights: Numbers = None) -> Self:
+    def fit(
+        cls,
+        x: Numbers,
+        bins: Any,
+        *,
+        range: Numbers = None,
+        weights: Numbers = None,
+        missing: str = "raise",
+    ) -> Self:
         """Count the rows in each bin. Those outside the edges are left out, as in NumPy.
 
         Args:
@@ -106,9 +114,10 @@ class Histogram(Density):
             range: The `(low, high)` of even bins, or one such for each feature. By default, the
                 least and the greatest value.
             weights: A non-negative frequency for each row.
+            missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
         """
         given = as_array("x", x)
-        x, weights = read_points("x", x, weights)
+        x, weights = read_points("x", x, weights, missing=missing)
         specs = _read_bins(bins, x.shape[1:], x.dtype)
         even = [isinstance(spec, int) for spec in specs]
         if range is not None and not any(even):

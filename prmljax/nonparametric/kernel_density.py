@@ -105,6 +105,7 @@ class KernelDensity(Density):
         *,
         kernel: str = "gaussian",
         weights: Numbers = None,
+        missing: str = "raise",
     ) -> Self:
         """The estimate whose bandwidth a rule chooses, differentiable in the data and weights.
 
@@ -115,6 +116,7 @@ class KernelDensity(Density):
                 likelihood, where a row is left out together with its exact copies.
             kernel: The rules are for a Gaussian. Another kernel gets the same covariance.
             weights: `(N,)`. The rules count (Σw)² / Σw² rows.
+            missing: `"omit"` gives rows that hold a NaN the weight 0. `"raise"` refuses them.
         """
         shape = _kernel_named(kernel)
         if not isinstance(bandwidth, str) or bandwidth not in RULES:
@@ -122,7 +124,7 @@ class KernelDensity(Density):
                 f"bandwidth must be one of {', '.join(map(repr, RULES))}, but is {bandwidth!r}; "
                 "for a given width, call KernelDensity(x, width)"
             )
-        x, weights = read_points("x", x, weights)
+        x, weights = read_points("x", x, weights, missing=missing)
         dim = math.prod(x.shape[1:])
         if bandwidth == "sheather_jones" and dim > 1:
             raise ValueError(f"'sheather_jones' is for one feature, but x has {dim}")

@@ -10,6 +10,7 @@ from jax import Array
 from prmljax.core.constraints import nonnegative
 from prmljax.core.distribution import screened
 from prmljax.core.inputs import (
+    OMIT_HINT,
     Numbers,
     as_array,
     cast,
@@ -17,8 +18,10 @@ from prmljax.core.inputs import (
     evaluate,
     float_dtype,
     is_traced,
+    omits,
     require,
     warn,
+    without_gaps,
 )
 
 MAX_POINTS = 2**30
@@ -39,7 +42,7 @@ def static_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def require_finite(name: str, x: Any, given: Any, unused: Any = False) -> None:
+def require_finite(name: str, x: Any, given: Any, unused: Any = False, hint: str = "") -> None:
     """A device array is tested where it lies, and is fetched only to name a bad entry."""
     if is_traced(x, unused):
         return
@@ -47,6 +50,7 @@ def require_finite(name: str, x: Any, given: Any, unused: Any = False) -> None:
         return
     unused, given = np.asarray(unused), np.asarray(given)
     unused = unused.reshape(unused.shape + (1,) * (x.ndim - unused.ndim))
+    require(name, "finite", ~np.isnan(given) | unused, given, hint)
     require(name, "finite", np.isfinite(given) | unused, given)
     require(name, "finite", np.isfinite(np.asarray(x)) | unused, given, f", past {x.dtype}'s range")
 
@@ -68,11 +72,18 @@ def _warn_if_blurred(name: str, given: Any, x: Any, weights: Any) -> None:
 
 
 def read_points(
-    name: str, x: Numbers, weights: Numbers = None, *, batched: bool = False, **others: Numbers
+    name: str,
+    x: Numbers,
+    weights: Numbers = None,
+    *,
+    batched: bool = False,
+    missing: str | None = None,
+    **others: Numbers,
 ) -> tuple[Any, Any]:
     """(N,) or (N, D) points and their weights, in one float type in which `others` have a say.
 
     If `batched`, weights of shape (*batch, N) go with points of shape (*batch, N, ...).
+    `missing` is None for a caller that has no such argument.
     """
     raw = {name: x} | {k: v for k, v in (others | {"weights": weights}).items() if v is not None}
     given = {k: as_array(k, v) for k, v in raw.items()}
@@ -86,13 +97,15 @@ def read_points(
     if shape[axis] > MAX_POINTS:
         raise ValueError(f"{name} has {shape[axis]} rows, but may have at most {MAX_POINTS}")
     points, unused = cast(given[name], dtype), False
+    weights = None if weights is None else cast(given["weights"], dtype)
+    if missing is not None and omits(missing):
+        weights = without_gaps(np.ones(len(points), dtype) if weights is None else weights, points)
     if weights is not None:
-        weights = cast(given["weights"], dtype)
-        check("weights", weights, nonnegative, given["weights"])
+        check("weights", weights, nonnegative, given.get("weights"))
         unused = (weights if is_traced(weights) else np.asarray(weights)) == 0
         if not is_traced(weights) and np.all(unused, -1).any():
-            raise ValueError("every weight is 0, so there is nothing to estimate from")
-    require_finite(name, points, given[name], unused)
+            raise ValueError("every weight is 0, or its row is missing, so there is nothing to use")
+    require_finite(name, points, given[name], unused, OMIT_HINT if missing else "")
     if not axis:
         _warn_if_blurred(name, given[name], points, weights)
     return points, weights

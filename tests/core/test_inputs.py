@@ -35,6 +35,7 @@ COLUMNS = {
 ID_COLUMNS = {
     "pandas codes": lambda: pd.Series(["a", "b", "b", None, "a"], dtype="category").cat.codes,
     "pandas Int64": lambda: pd.Series(IDS, dtype="Int64"),
+    "pandas ngroup": lambda: pd.DataFrame({"key": IDS}).groupby("key").ngroup(),
     "Polars UInt32": lambda: polars().Series(IDS, dtype=polars().UInt32),
     "JAX": lambda: jnp.array([0, 1, 1, -1, 0], jnp.int8),
 }
@@ -87,6 +88,11 @@ BAD = [
     (TWO | {"groups": [0, -2, 1], "missing": "omit"}, r"groups\[1\] is -2"),
     (TWO | {"groups": [0, 2**32, 1]}, r"groups\[1\] is 4294967296"),
     (TWO | {"groups": [0.0, 1.0, 1.0]}, "groups must hold integer ids, but holds float64"),
+    (TWO | {"groups": [0, np.nan, 1]}, "holds float64; pass missing='omit'"),
+    (TWO | {"groups": [0, 0.5, np.nan], "missing": "omit"}, r"ids, but groups\[1\] is 0.5"),
+    (TWO | {"groups": [0, np.inf, 1], "missing": "omit"}, r"ids, but groups\[1\] is inf"),
+    (TWO | {"groups": [2013, 2014, 2014]}, r"groups\[0\] is 2013; encode"),
+    ({"x": np.arange(3).astype("m8[s]")}, "timedelta64.*divide a time span by its unit"),
     (TWO | {"groups": ["a", "b", "b"]}, "integer ids, but holds strings.*factorize"),
     (TWO | {"groups": pd.Series(["a", "b", "b"])}, "integer ids, but holds 'a'.*factorize"),
     (TWO | {"groups": [0, 1]}, r"groups has shape \(2,\), but x has 3 rows"),
@@ -171,3 +177,45 @@ def test_timestamps_warn_even_when_only_their_groups_are_narrow():
     # Neither constant values nor exact ones lose anything.
     model.update(0.1 + ids, groups=ids, num_groups=2)
     model.update(10**7 + np.arange(100) % 3, groups=ids, num_groups=2)
+
+
+FITS = {
+    "Histogram": lambda x, **options: pj.Histogram.fit(x, 3, **options),
+    "KernelDensity": pj.KernelDensity.fit,
+    "Mixture": lambda x, **options: pj.Mixture.fit(
+        x, family=pj.Normal, num_components=2, key=jax.random.key(0), **options
+    ),
+}
+
+
+@pytest.mark.parametrize("fit", FITS.values(), ids=FITS)
+def test_estimates_omit_gaps(fit):
+    frame = pd.DataFrame({"a": [0, 1, None, 3, 20, 22, 5, 27], "b": [2, 0, 9, 1, 8, 5, None, 6]})
+    at = [1.0, 1.0]
+    wanted = fit(frame.dropna()).log_prob(at)
+    found = fit(frame.convert_dtypes(), missing="omit")
+    np.testing.assert_allclose(found.log_prob(at), wanted, 1e-5)
+    traced = jax.jit(lambda x: fit(x, missing="omit"))(frame.to_numpy(np.float32))
+    np.testing.assert_allclose(traced.log_prob(at), wanted, 1e-5)
+    with pytest.raises(ValueError, match=r"x\[2.*nan.*; pass missing='omit'"):
+        fit(frame)
+    with pytest.raises(ValueError, match="row is missing"):
+        fit(frame * np.nan, missing="omit")
+
+
+SLIPS = {
+    "jax.random.key": lambda: pj.Beta(1, 1).sample(0),
+    "not a Generator": lambda: pj.Mixture.fit(
+        [1, 2], family=pj.Poisson, num_components=1, key=np.random.default_rng(0)
+    ),
+    "pass its `posterior": lambda: pj.prob_best(coin()),
+    "pass its `mean_marginal": lambda: pj.prob_best(pj.NormalGamma([0, 1], 1, 1, 1)),
+    "pass its `value`": lambda: coin().with_prior(pj.Result(pj.Beta(1, 1), 0, True, 0, None)),
+    "not a class": lambda: pj.BernoulliModel(pj.Beta),
+}
+
+
+@pytest.mark.parametrize("hint", SLIPS)
+def test_a_common_slip_gets_a_hint(hint):
+    with pytest.raises(TypeError, match=hint):
+        SLIPS[hint]()
