@@ -80,8 +80,8 @@ def test_numpyro_gets_the_shapes_and_the_support(case, numpyro):
     assert wrapped.support.event_dim == len(d.event_shape)
     assert wrapped.is_discrete == case.discrete
     assert np.all(wrapped.support(case.x))
-    # NumPyro's set of multinomial counts admits fractions.
-    for x in case.outside:
+    # NumPyro's half-lines admit inf, and its multinomial counts admit fractions.
+    for x in (x for x in case.outside if np.isfinite(x).all()):
         if not (case.discrete and d.event_shape and np.any(np.mod(x, 1))):
             assert not np.any(wrapped.support(np.array(x, float)))
 

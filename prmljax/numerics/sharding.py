@@ -52,7 +52,7 @@ def sharded_as(like: Array, f: Callable[..., Array]) -> Callable[..., Array]:
 def take_rows(x: Array, indices: Any) -> Array:
     """`x[indices]`, on every device. Only those rows move."""
     if not may_be_sharded(x):
-        return x[indices]
+        return jnp.asarray(x)[indices]
 
     def local(rows: tuple[Array, Array], indices: Array) -> Array:
         x, number = rows
