@@ -56,8 +56,8 @@ class Mixture(Univariate):
     A mixture of scalars that have a cdf has one too, with quantiles and intervals.
 
     >>> d = pj.Mixture([0.25, 0.75], pj.Normal([0.0, 4.0], 1.0))
-    >>> print(d.mean, d.responsibilities(2.0).round(3))
-    3.0 [0.25 0.75]
+    >>> float(d.mean), [round(float(p), 3) for p in d.responsibilities(2.0)]
+    (3.0, [0.25, 0.75])
     """
 
     components: Any
