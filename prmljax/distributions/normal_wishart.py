@@ -16,7 +16,7 @@ from prmljax.core.rows import Rows
 from prmljax.distributions.multivariate_student_t import MultivariateStudentT
 from prmljax.distributions.pairs import precision_weighted, second_part
 from prmljax.distributions.wishart import InverseWishart, MatrixFamily, Wishart, WishartParameters
-from prmljax.numerics import matrices
+from prmljax.numerics import matrices, wishart
 from prmljax.numerics.elementary import LOG_2PI, divide, trailing
 from prmljax.numerics.saddle import deviance
 
@@ -51,8 +51,8 @@ class MeanAndMatrix(WishartParameters, Estimable):
         """A vector of square norm xᵀΛx, given the factor of a matrix of this family's kind."""
 
     @abc.abstractmethod
-    def _colour(self, factor: Array, z: Array) -> Array:
-        """The inverse of `_whiten`."""
+    def _colour(self, root: Array, z: Array) -> Array:
+        """A standard Gaussian z, given the precision or the covariance `root rootᵀ`."""
 
     @abc.abstractmethod
     def _scatter_factor(self) -> Array:
@@ -110,9 +110,9 @@ class MeanAndMatrix(WishartParameters, Estimable):
 
     def _sample(self, key: Array) -> Pair:
         first, second = jax.random.split(key)
-        matrix = self._matrix()._sample(first)
+        root = self._matrix()._root_draw(first)
         z = jax.random.normal(second, self.loc.shape, self._dtype) / jnp.sqrt(self.count[..., None])
-        return self.loc + self._colour(matrices.cholesky(matrix), z), matrix
+        return self.loc + self._colour(root, z), wishart.keep_definite(root)
 
     def _natural(self) -> Arrays:
         first, second = self._matrix()._natural()
@@ -198,8 +198,9 @@ class NormalWishart(MeanAndMatrix, init=False):
     def _whiten(self, factor: Array, x: Array) -> Array:
         return matrices.matvec(factor.mT, x)
 
-    def _colour(self, factor: Array, z: Array) -> Array:
-        return matrices.solve(factor, z, transpose=True)
+    def _colour(self, root: Array, z: Array) -> Array:
+        # By the precision as it is returned, under which the mean must be probable.
+        return matrices.solve(wishart.definite_factor(root), z, transpose=True)
 
     def _scatter_factor(self) -> Array:
         return matrices.inverse_factor(self.scale_tril)
@@ -226,8 +227,8 @@ class NormalInverseWishart(MeanAndMatrix, init=False):
     def _whiten(self, factor: Array, x: Array) -> Array:
         return matrices.solve(factor, x)
 
-    def _colour(self, factor: Array, z: Array) -> Array:
-        return matrices.matvec(factor, z)
+    def _colour(self, root: Array, z: Array) -> Array:
+        return matrices.matvec(root, z)
 
     def _scatter_factor(self) -> Array:
         return self._factor

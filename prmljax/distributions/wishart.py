@@ -72,6 +72,13 @@ class MatrixFamily(WishartParameters, Centred):
     def _mean_power(self) -> Array:
         """E[X^power]."""
 
+    @abc.abstractmethod
+    def _root_draw(self, key: Array) -> Array:
+        """An R for which R Rᵀ is a draw."""
+
+    def _sample(self, key: Array) -> Array:
+        return wishart.keep_definite(self._root_draw(key))
+
     def _relative(self, factor: Array, base: Array) -> Array:
         """The triangular matrix that compares `factor` with `base`, in the sense of X^power."""
         divisor, dividend = (base, factor)[:: self._power]
@@ -175,9 +182,8 @@ class Wishart(MatrixFamily, init=False):
         excess = trailing(self.df - self._dim - 1, 2)
         return nan_unless(excess > 0, excess * self.scale)
 
-    def _sample(self, key: Array) -> Array:
-        bartlett = wishart.bartlett_draw(key, self.df, self._dim)
-        return wishart.keep_definite(matrices.matmul(self._factor, bartlett))
+    def _root_draw(self, key: Array) -> Array:
+        return matrices.matmul(self._factor, wishart.bartlett_draw(key, self.df, self._dim))
 
     def _rate(self) -> Array:
         return matrices.inverse_gram(self.scale_tril) / 2
@@ -228,9 +234,9 @@ class InverseWishart(MatrixFamily, init=False):
     def mode(self) -> Array:
         return divide(self.scale, trailing(self.df + self._dim + 1, 2))
 
-    def _sample(self, key: Array) -> Array:
+    def _root_draw(self, key: Array) -> Array:
         bartlett = wishart.bartlett_draw(key, self.df, self._dim)
-        return wishart.keep_definite(matrices.solve_matrix(bartlett, self._factor.mT).mT)
+        return matrices.solve_matrix(bartlett, self._factor.mT).mT
 
     def _rate(self) -> Array:
         return self.scale / 2

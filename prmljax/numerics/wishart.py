@@ -104,8 +104,20 @@ def bartlett_draw(key: Array, df: Array, dim: int) -> Array:
     return below + root[..., None] * matrices.identity_like(below)
 
 
+def _lift(root: Array) -> Array:
+    return 2 * (root.shape[-1] - 1) * epsilon(root) * matrices.identity_like(root)
+
+
 def keep_definite(root: Array) -> Array:
     """R Rᵀ, with its diagonal raised by a few roundings so that it can still be factored."""
     product = matrices.symmetric(matrices.matmul(root, root.mT))
-    lift = 2 * (root.shape[-1] - 1) * epsilon(root) * matrices.identity_like(root)
-    return product + lift * product
+    return product + _lift(root) * product
+
+
+def definite_factor(root: Array) -> Array:
+    """The factor of `keep_definite(root)`, without forming that product.
+
+    XLA may round `root` differently for each entry of the product, by more than the lift covers.
+    """
+    extra = jnp.sqrt(_lift(root)) * jnp.sqrt(matrices.square_norm(root))[..., None]
+    return matrices.triangularize(jnp.concatenate([root, extra], -1))

@@ -120,6 +120,8 @@ def test_a_large_poisson_has_its_variance(dtype):
         (pj.InverseWishart, (2.2, np.eye(3))),
         (pj.NormalWishart, (np.zeros(3), 1, 2.2, np.eye(3))),
         (pj.NormalInverseWishart, (np.zeros(3), 1, 2.2, np.eye(3))),
+        (pj.NormalWishart, (np.zeros(3), 1, 2.2, np.eye(3) + 30)),
+        (pj.NormalInverseWishart, (np.zeros(3), 1, 2.2, np.eye(3) + 30)),
     ],
 )
 def test_draws_with_tiny_shapes_stay_inside_the_support(family, params, dtype):
