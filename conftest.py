@@ -40,11 +40,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The workers already fill the cores, and splitting a program up only adds work.
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if config.getoption("--quick-compile"):
-        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+        flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
         if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
             flags.append("--xla_cpu_use_fusion_emitters=false")
-        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+
+
+def pytest_itemcollected(item):
+    if isinstance(item, pytest.DoctestItem):
+        item.add_marker("logic")
 
 
 @pytest.fixture
@@ -58,7 +65,7 @@ def _names_for_examples(doctest_namespace):
     doctest_namespace.update(pj=prmljax, jax=jax, jnp=jax.numpy)
 
 
-@pytest.fixture(params=["float32", "float64"])
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.logic)])
 def dtype(request):
     """Run a test in both precisions."""
     with jax.enable_x64(request.param == "float64"):
