@@ -209,10 +209,11 @@ def screened(x: Any, weights: Array) -> tuple[Any, Array]:
 
     A bad weight becomes NaN.
     """
+    # Not `argmax`, which a CPU does not vectorise.
+    counted = jnp.where(weights > 0, jnp.arange(len(weights), dtype=jnp.int32), 0).max()
 
     def clean(part: Array) -> Array:
-        heaviest = take_rows(part, weights.argmax())
-        return jnp.where(trailing(weights == 0, part.ndim - 1), heaviest, part)
+        return jnp.where(trailing(weights == 0, part.ndim - 1), take_rows(part, counted), part)
 
     return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)
 
