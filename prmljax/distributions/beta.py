@@ -14,6 +14,7 @@ from prmljax.core.inputs import Numbers
 from prmljax.core.univariate import Univariate
 from prmljax.numerics.elementary import (
     divide,
+    log,
     log_ratio,
     share,
 )
@@ -25,6 +26,7 @@ from prmljax.numerics.saddle import (
     digamma_lag,
     digamma_rise,
     gamma_entropy,
+    log_parallel_sum,
     shape_divergence,
     split_deviance,
 )
@@ -88,8 +90,9 @@ class Beta(Univariate, Centred):
 
     def _log_prob(self, x: Array) -> Array:
         a, b = self.alpha, self.beta
-        p, q = self._shares()
-        return beta_log_peak(a, b) - jnp.log(p * q) - split_deviance(a, b, x, 1 - x, extra=1)
+        # ln E[x] E[1 − x], from two logarithms that the other terms need anyway.
+        log_shares = log_parallel_sum(a, b) - log(a + b)
+        return beta_log_peak(a, b) - log_shares - split_deviance(a, b, x, 1 - x, extra=1)
 
     def _kl(self, other: Self) -> Array:
         a, b, c, d = self.alpha, self.beta, other.alpha, other.beta

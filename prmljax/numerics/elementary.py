@@ -85,8 +85,9 @@ def times_log(factor: Array, logarithm: Array) -> Array:
 def log_ratio(x: Array, y: Array, log_x: Array | None = None) -> Array:
     """ln(x / y), even if the quotient, or `x` itself given `log_x`, leaves the float range."""
     moderate = (x > 1e-8 * y) & (y > 1e-8 * x)
-    direct = jnp.log(divide(jnp.where(moderate, x, 1), jnp.where(moderate, y, 1)))
-    return jnp.where(moderate, direct, (log(x) if log_x is None else log_x) - log(y))
+    quotient = divide(jnp.where(moderate, x, 1), jnp.where(moderate, y, 1))
+    either = log(jnp.where(moderate, quotient, y))  # one logarithm serves both branches
+    return jnp.where(moderate, either, (log(x) if log_x is None else log_x) - either)
 
 
 def log_growth(base: Array, increase: Array) -> Array:

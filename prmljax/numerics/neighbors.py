@@ -21,6 +21,7 @@ from prmljax.numerics.summation import take
 from prmljax.numerics.tiles import ALIGNMENT, Tiles, map_tiles, over_features
 
 _SCREENED = 5, 1024, 16  # the fewest features, points and queries that repay the product
+_PAIRS = 2**20  # in a tile, below which a CPU does not share the work well among its cores
 
 
 def _magnitude(data: Array) -> Array:
@@ -115,7 +116,8 @@ def _search(data: Array, queries: Array, k: int) -> tuple[Array, Array]:
         values, best = lax.top_k(jnp.where(rows < count, -lax.collapse(squares, 1), -jnp.inf), k)
         return jnp.sqrt(abs(values)) / scale[:, None], jnp.take_along_axis(rows, best, 1)
 
-    return map_tiles(nearest, queries, (data, lifted), groups + wanted * size * (dim + 2) // 4)
+    kept = groups + wanted * size * (dim + 2) // 4
+    return map_tiles(nearest, queries, (data, lifted), kept, _PAIRS)
 
 
 def _lengths(data: Array, queries: Array, indices: Array) -> Array:

@@ -163,11 +163,15 @@ def binomial_log_peak(successes: Array, failures: Array) -> Array:
     return jnp.where((successes == 0) | (failures == 0), 0, value)
 
 
+def log_parallel_sum(a: Array, b: Array) -> Array:
+    """ln(ab / (a + b))."""
+    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    return jnp.log(divide(low, 1 + divide(low, high)))
+
+
 def beta_log_peak(a: Array, b: Array) -> Array:
     """The greatest log density of logit x, for x a Beta(a, b)."""
-    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    spread = jnp.log(divide(low, 1 + divide(low, high)))
-    return (spread - LOG_2PI) / 2 + stirling(a + b) - stirling(a) - stirling(b)
+    return (log_parallel_sum(a, b) - LOG_2PI) / 2 + stirling(a + b) - stirling(a) - stirling(b)
 
 
 def beta_log_normalizer(a: Array, b: Array) -> Array:

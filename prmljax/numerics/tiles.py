@@ -17,6 +17,7 @@ from prmljax.numerics.summation import per_platform
 ALIGNMENT = 256
 """Where there are several blocks of points, their length is a multiple of this."""
 _POINTS = 2048  # in a block, unless the queries are too few to fill a tile
+_QUERIES = 256  # in a tile of a given size
 _UNROLLED = 16  # features in one kernel
 
 Tile = Callable[[Any, Array], Callable[[Any], Any]]
@@ -66,15 +67,19 @@ class Tiles(NamedTuple):
         return lax.map(jax.checkpoint(block), (self.points, self.rows))
 
 
-def map_tiles(f: Callable[[Tiles, Any], Any], queries: Any, points: Any, kept: int = 0) -> Any:
+def map_tiles(
+    f: Callable[[Tiles, Any], Any], queries: Any, points: Any, kept: int = 0, least: int = 0
+) -> Any:
     """`f(tiles, chunk)` for chunks of queries, joined. Both trees have their rows on axis 0.
 
-    `kept` is how many numbers `f` holds for each query, besides one for each block.
+    `kept` is how many numbers `f` holds for each query, besides one for each block. A tile
+    has `least` pairs or more, if there are so many.
     """
     count = _length(queries)
 
     def run(pairs: int) -> Any:
-        blocks = _cut(points, max(_POINTS, pairs // max(count, 1)), ALIGNMENT)
+        pairs = max(pairs, least)
+        blocks = _cut(points, max(_POINTS, least // _QUERIES, pairs // max(count, 1)), ALIGNMENT)
         shape = jax.tree.leaves(blocks)[0].shape[:2]
         rows = jnp.arange(shape[0] * shape[1], dtype=jnp.int32).reshape(shape)
         tiles = Tiles(blocks, rows, pairs)

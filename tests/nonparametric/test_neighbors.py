@@ -10,7 +10,7 @@ import prmljax as pj
 from tests.nonparametric.references import ball_volume, neighbors, normal
 from tests.tracing import assert_derivatives, blend
 
-DATA, QUERIES = normal(0, 4501, 6), normal(1, 200, 6)
+DATA, QUERIES = normal(0, 9001, 6), normal(1, 400, 6)  # several tiles each way
 SMALL, FEW, LABELS = normal(2, 40, 2), normal(3, 30, 2), np.arange(40) % 7 % 3
 
 
@@ -33,7 +33,7 @@ HARD = {
     "all the same": np.ones_like,
     "tiny": lambda x: x * 1e-25,
     "huge": lambda x: x * 1e25,
-    "one entry near the largest float": lambda x: with_sentinel(x) if len(x) > 200 else x,
+    "one entry near the largest float": lambda x: with_sentinel(x) if x is DATA else x,
 }
 
 
