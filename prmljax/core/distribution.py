@@ -20,14 +20,13 @@ from prmljax.core.inputs import (
     as_floats,
     as_shape,
     cast,
-    check,
     check_key,
+    checked_weights,
     common_shape,
     evaluate,
     is_traced,
     omits,
     require,
-    without_gaps,
 )
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import sum_last
@@ -163,15 +162,9 @@ class Distribution(Batched):
         checked = cast(given, d._dtype)
         if checked.shape != (rows,):
             raise ValueError(f"weights has shape {checked.shape}, but x has {rows} rows")
-        if missing is not None and omits(missing):
-            checked = without_gaps(checked, *d._parts(x))
-        check("weights", checked, nonnegative, given)
+        omit = missing is not None and omits(missing)
+        checked, unused = checked_weights(checked, given, omit, *d._parts(x))
         if not is_traced(checked):
-            unused = np.asarray(checked) == 0
-            if unused.all():
-                raise ValueError(
-                    "every weight is 0, or its row is missing, so there is nothing to fit"
-                )
             for part, support in zip(d._parts(x), d._parts(d.support), strict=True):
                 if not is_traced(part, support):
                     ok = np.asarray(evaluate(support.contains, np.asarray(part)))

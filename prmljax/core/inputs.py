@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from prmljax.core.constraints import Constraint
+from prmljax.core.constraints import Constraint, nonnegative
 
 Numbers = Any
 """A number, list, NumPy or JAX array, or a pandas or Polars column or frame."""
@@ -82,11 +82,19 @@ def omits(missing: str) -> bool:
     return missing == "omit"
 
 
-def without_gaps(weights: Any, *columns: Any) -> Any:
-    """The weights, with 0 for each row that holds a NaN."""
-    xp: Any = jnp if is_traced(weights, columns) else np
-    gaps = [xp.isnan(x).any(tuple(range(1, x.ndim))) for x in (weights, *columns)]
-    return xp.where(xp.stack(gaps).any(0), 0, weights)
+def checked_weights(weights: Any, given: Numbers, omit: bool, *columns: Any) -> tuple[Any, Any]:
+    """Valid weights (..., N), and where they are 0. With `omit`, a row with a NaN gets 0."""
+    if omit:
+        xp: Any = jnp if is_traced(weights, columns) else np
+        gaps = [xp.isnan(x).any(tuple(range(1, x.ndim))) for x in (weights, *columns)]
+        weights = xp.where(xp.stack(gaps).any(0), 0, weights)
+    check("weights", weights, nonnegative, given)
+    if is_traced(weights):
+        return weights, weights == 0
+    unused = np.asarray(weights) == 0
+    if unused.all(-1).any():
+        raise ValueError("every weight is 0, or its row is missing, so there is nothing to fit")
+    return weights, unused
 
 
 def float_dtype(pairs: Iterable[tuple[Numbers, Any]], *dtypes: np.dtype) -> np.dtype:

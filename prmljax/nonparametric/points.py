@@ -7,21 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.constraints import nonnegative
 from prmljax.core.distribution import screened
 from prmljax.core.inputs import (
     OMIT_HINT,
     Numbers,
     as_array,
     cast,
-    check,
+    checked_weights,
     evaluate,
     float_dtype,
     is_traced,
     omits,
     require,
     warn,
-    without_gaps,
 )
 
 MAX_POINTS = 2**30
@@ -97,14 +95,10 @@ def read_points(
     if shape[axis] > MAX_POINTS:
         raise ValueError(f"{name} has {shape[axis]} rows, but may have at most {MAX_POINTS}")
     points, unused = cast(given[name], dtype), False
-    weights = None if weights is None else cast(given["weights"], dtype)
-    if missing is not None and omits(missing):
-        weights = without_gaps(np.ones(len(points), dtype) if weights is None else weights, points)
-    if weights is not None:
-        check("weights", weights, nonnegative, given.get("weights"))
-        unused = (weights if is_traced(weights) else np.asarray(weights)) == 0
-        if not is_traced(weights) and np.all(unused, -1).any():
-            raise ValueError("every weight is 0, or its row is missing, so there is nothing to use")
+    omit = missing is not None and omits(missing)
+    if weights is not None or omit:
+        held = np.ones(len(points), dtype) if weights is None else given["weights"]
+        weights, unused = checked_weights(cast(held, dtype), held, omit, points)
     require_finite(name, points, given[name], unused, OMIT_HINT if missing else "")
     if not axis:
         _warn_if_blurred(name, given[name], points, weights)
