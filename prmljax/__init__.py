@@ -61,6 +61,7 @@ from prmljax.nonparametric.classifier import KNNClassifier
 from prmljax.nonparametric.histogram import Histogram
 from prmljax.nonparametric.kernel_density import KernelDensity
 from prmljax.nonparametric.neighbors import KNNDensity, nearest_neighbors
+from prmljax.runtime.cache import enable_cache
 from prmljax.runtime.storage import load, save
 from prmljax.runtime.stream import stream
 
@@ -124,6 +125,7 @@ __all__ = [
     "constraints",
     "em",
     "empirical_bayes",
+    "enable_cache",
     "interop",
     "jeffreys_log_prior",
     "kl_divergence",

@@ -7,25 +7,33 @@ import numpy as np
 from jax.extend import core
 
 
-def equations(jaxpr):
+def equations(jaxpr, on_tpu=False):
+    """With `on_tpu`, only that side of each choice that has one for a TPU."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
+        params, platforms = equation.params, equation.params.get("branches_platforms") or ()
+        if on_tpu and ("tpu",) in platforms:
+            params = {"branch": params["branches"][platforms.index(("tpu",))]}
+        for inner in core.jaxprs_in_params(params):
+            yield from equations(inner, on_tpu)
 
 
 def assert_plain_float32(f, *args):
-    """No wide float, callback or default-precision product, even where float64 is allowed."""
+    """No callback, default-precision product or wide float, even where float64 is allowed.
+
+    Sums over rows are the exception, on the platforms that have fast float64.
+    """
     with jax.enable_x64():
         args = jax.tree.map(lambda x: x.astype("f4") if x.dtype == np.float64 else x, args)
         traced = jax.make_jaxpr(f)(*args)
     assert all(x.dtype != np.float64 for x in traced.out_avals)
-    for equation in equations(traced.jaxpr):
-        name = equation.primitive.name
-        assert "callback" not in name
+    for equation in equations(traced.jaxpr, on_tpu=True):
         for aval in (out.aval for out in equation.outvars):
             # Python numbers are weak float64 scalars until they meet an array.
             assert aval.dtype not in (np.float64, np.complex128) or aval.weak_type, equation
+    for equation in equations(traced.jaxpr):
+        name = equation.primitive.name
+        assert "callback" not in name
         if name == "dot_general":
             assert equation.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
 

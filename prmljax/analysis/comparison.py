@@ -14,18 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.polynomial import legendre
 
 from prmljax.core.inputs import common_shape
 from prmljax.core.univariate import Univariate
 from prmljax.distributions.von_mises import VonMises
 from prmljax.numerics.elementary import by_precision, nan_unless, trailing
+from prmljax.numerics.members import map_members
 from prmljax.numerics.tails import normal_tails
+
+_COST = 16  # of comparing two members, as for `map_members`; more would leave a core idle
 
 
 @cache
 def _collocation(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Lobatto nodes on [0, 1], and the matrix M with ∫ H dF = Hᵀ M F for values at them."""
+    legendre = np.polynomial.legendre
     top = legendre.Legendre.basis(count - 1)
     nodes = np.r_[-1, np.sort(top.deriv().roots().real), 1]
     to_series = np.linalg.inv(legendre.legvander(nodes, count - 1))
@@ -112,7 +115,8 @@ def prob_greater(p: Univariate, q: Univariate) -> Array:
     _require_continuous("p", p)
     _require_continuous("q", q)
     dtype = max(p._dtype, q._dtype)
-    return _greater(p._astype(dtype), q._astype(dtype))
+    common_shape(p=p.batch_shape, q=q.batch_shape)
+    return p._astype(dtype)._each_member(_greater, (q._astype(dtype), q.batch_shape), cost=_COST)
 
 
 def prob_best(d: Univariate) -> Array:
@@ -126,4 +130,6 @@ def prob_best(d: Univariate) -> Array:
     _require_continuous("d", d)
     if not d.batch_shape or not d.batch_shape[-1]:
         raise ValueError(f"d needs members along a last batch axis, but has batch {d.batch_shape}")
-    return _best(d)
+    if not d._is_separable():
+        return _best(d)
+    return map_members(_best, (d, d.batch_shape[:-1]), cost=_COST * d.batch_shape[-1] ** 2 // 4)

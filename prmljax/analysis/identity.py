@@ -152,7 +152,11 @@ def check_gradient_identity(
         if key is None:
             raise ValueError("give a key to draw with, or samples")
         samples = d.sample(key, (num_samples,))
-    d, x = d._with_samples(samples, "samples", 100)
+    d, x = d._with_value(samples, "samples")
+    for part, event in zip(d._parts(x), d._parts(d.event_shape), strict=True):
+        if part.ndim != 1 + len(d.batch_shape) + len(event) or len(part) < 100:
+            wanted = ("N ≥ 100", *d.batch_shape, *event)
+            raise ValueError(f"samples must have shape {wanted}, but has shape {part.shape}")
     inputs, by_autodiff, closed = _routes(d, x)
     drawn, misses = _compare(d._parts(d.support)[0].integer, inputs, by_autodiff, closed)
     autodiff, formula, draws = _as_mean_params(d._layout(), [by_autodiff[0], closed[0], drawn])

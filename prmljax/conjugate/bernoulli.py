@@ -1,5 +1,6 @@
 """Models of a chance of success under a Beta prior (PRML 2.1.1)."""
 
+import abc
 from typing import ClassVar, Self, TypeVar, final
 
 import jax.numpy as jnp
@@ -45,8 +46,13 @@ class ChanceModel(OneParameterModel[Beta, S]):
     def _halving_count(self, posterior: Beta) -> Array:
         return posterior.alpha + posterior.beta
 
-    def _penalty(self) -> Array:
-        return beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())
+    @abc.abstractmethod
+    def _log_likelihood(self) -> Array:
+        """At the best chance."""
+
+    def _log_evidence(self) -> Array:
+        penalty = beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())
+        return self._log_likelihood() - penalty
 
 
 @final
@@ -72,8 +78,8 @@ class BernoulliModel(ChanceModel[Outcomes], init=False):
     def mle(self) -> Bernoulli:
         return Bernoulli._of(_logits=log_ratio(*self._counts()))
 
-    def _log_evidence(self) -> Array:
-        return -mixing_entropy(*self._counts()) - self._penalty()
+    def _log_likelihood(self) -> Array:
+        return -mixing_entropy(*self._counts())
 
 
 @final
@@ -116,5 +122,5 @@ class BinomialModel(ChanceModel[BinomialCounts], init=False):
         logits = log_ratio(*self._counts())
         return Binomial._of(total_count=jnp.ones_like(logits), _logits=logits)
 
-    def _log_evidence(self) -> Array:
-        return self._stats.log_likelihood.value - self._penalty()
+    def _log_likelihood(self) -> Array:
+        return self._stats.log_likelihood.value

@@ -1,5 +1,6 @@
 """Models of the chances of K classes under a Dirichlet prior (PRML 2.2.1)."""
 
+import abc
 from typing import Any, ClassVar, Self, TypeVar, final
 
 import jax.numpy as jnp
@@ -41,8 +42,13 @@ class ClassModel(ConjugateModel[Dirichlet, S]):
     def _posterior(self) -> Dirichlet:
         return Dirichlet._of(concentration=self._prior.concentration + self._stats.counts.value)
 
-    def _penalty(self) -> Array:
-        return dirichlet_penalty(self._prior.concentration, self._stats.counts.value)
+    @abc.abstractmethod
+    def _log_likelihood(self) -> Array:
+        """At the best chances."""
+
+    def _log_evidence(self) -> Array:
+        penalty = dirichlet_penalty(self._prior.concentration, self._stats.counts.value)
+        return self._log_likelihood() - penalty
 
 
 @final
@@ -68,8 +74,8 @@ class CategoricalModel(ClassModel[ClassCounts], init=False):
     def mle(self) -> Categorical:
         return Categorical._of(_probs=shares(self._stats.counts.value))
 
-    def _log_evidence(self) -> Array:
-        return -count_entropy(self._stats.counts.value) - self._penalty()
+    def _log_likelihood(self) -> Array:
+        return -count_entropy(self._stats.counts.value)
 
 
 @final
@@ -98,5 +104,5 @@ class MultinomialModel(ClassModel[MultinomialCounts], init=False):
         probs = shares(self._stats.counts.value)
         return Multinomial._of(total_count=jnp.ones_like(self.count), _probs=probs)
 
-    def _log_evidence(self) -> Array:
-        return self._stats.log_likelihood.value - self._penalty()
+    def _log_likelihood(self) -> Array:
+        return self._stats.log_likelihood.value

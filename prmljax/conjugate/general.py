@@ -9,7 +9,8 @@ from jax import Array
 from prmljax.core.batched import Batched, parameter, spoil
 from prmljax.core.constraints import positive
 from prmljax.core.exponential_family import Arrays, ExponentialFamily
-from prmljax.core.inputs import Numbers, Shape, check, common_shape, parameters
+from prmljax.core.inputs import Numbers, Shape, common_shape, parameters
+from prmljax.core.weighted import Weighted
 from prmljax.distributions.multivariate_normal import MultivariateNormal
 from prmljax.numerics.elementary import divide, nan_unless, trailing
 from prmljax.numerics.matrices import cholesky_of_inverse
@@ -48,12 +49,14 @@ class ConjugatePrior(Batched):
     def batch_shape(self) -> Shape:
         return self.nu.shape
 
-    def update(self, x: Numbers) -> Self:
-        """The posterior after rows `(N, *batch, *event)` (PRML 2.230)."""
-        family, x = self.family._with_samples(x, least=0)
-        for part, support in zip(family._parts(x), family._parts(family.support), strict=True):
-            check("x", part, support)
-        return _update(self._astype(family._dtype), x)
+    def update(self, x: Numbers, *, weights: Numbers = None, missing: str = "raise") -> Self:
+        """The posterior after rows `(N, *batch, *event)` (PRML 2.230).
+
+        `weights` and `missing` are as for a conjugate model.
+        """
+        family, table, frequencies = self.family._with_rows(x, weights, missing, least=0)
+        prior = self._astype(family._dtype)
+        return _update(prior, Weighted.of(table, frequencies, self)) if len(table) else prior
 
     def unnormalized_log_prob(self, eta: Any) -> Array:
         """ν (ηᵀχ − A(η)), and −inf at an η that is outside the family."""
@@ -102,16 +105,20 @@ class ConjugatePrior(Batched):
 
 
 @jax.jit
-def _update(prior: ConjugatePrior, x: Any) -> ConjugatePrior:
-    family = prior.family
-    pairs = zip(family._parts(family.support), family._parts(x), strict=True)
-    inside = jnp.stack([support.contains(part).all(0) for support, part in pairs]).all(0)
-    stats = family.sufficient_stats(x)
-    nu = nan_unless(inside, prior.nu + len(stats[0]))
-    chi = tuple(
-        old + divide((u - old).sum(0), trailing(nu, old.ndim - nu.ndim))
-        for old, u in zip(prior.chi, stats, strict=True)
-    )
+def _update(prior: ConjugatePrior, rows: Weighted) -> ConjugatePrior:
+    family, (columns, weights, _) = prior.family, rows.screened()
+    weights = trailing(weights, 1 + prior.nu.ndim - weights.ndim)
+    pairs = zip(family._parts(family.support), columns, strict=True)
+    inside = jnp.stack([(rule.contains(x) | (weights == 0)).all(0) for rule, x in pairs]).all(0)
+    nu = nan_unless(inside, prior.nu + weights.sum(0))
+
+    def moved(old: Array, u: Array) -> Array:
+        w = trailing(weights, old.ndim - nu.ndim)
+        return old + divide(
+            (w * jnp.where(w == 0, 0, u - old)).sum(0), trailing(nu, w.ndim - weights.ndim)
+        )
+
+    chi = tuple(map(moved, prior.chi, family.sufficient_stats(family._whole(columns))))
     return prior._replace(chi=chi, nu=nu)
 
 

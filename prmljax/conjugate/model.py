@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -13,12 +14,24 @@ from jax import Array
 from prmljax.core.batched import Batched, guarded, spoil
 from prmljax.core.constraints import nonnegative, unit_interval
 from prmljax.core.distribution import Distribution
-from prmljax.core.inputs import Numbers, Shape, as_array, cast, common_shape, parameters
+from prmljax.core.inputs import (
+    Numbers,
+    Shape,
+    as_array,
+    cast,
+    common_shape,
+    is_traced,
+    omits,
+    parameters,
+)
 from prmljax.core.result import Result
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.statistics import Statistics
 from prmljax.core.table import Table
+from prmljax.core.tally import Tally
 from prmljax.numerics.elementary import divide, nan_unless, trailing
+from prmljax.numerics.members import map_members
+from prmljax.numerics.padding import Placement, stored
 from prmljax.numerics.sharding import all_reduce, sharded_alike
 
 P = TypeVar("P", bound=Distribution)
@@ -90,13 +103,14 @@ class ConjugateModel(Batched, Generic[P, S]):
         batch = common_shape(prior=prior.batch_shape, **own)
         dtype = max([prior._dtype, *(x.dtype for x in values.values())])
         for name, x in values.items():
-            setattr(self, name, jnp.broadcast_to(x, batch + x.shape[len(own[name]) :]))
+            setattr(self, name, stored(x, batch + x.shape[len(own[name]) :]))
         self._prior, self._improper = prior._astype(dtype).broadcast_to(batch), False
         self._stats = self._stats_type.empty(batch, self._dim, dtype)  # type: ignore[assignment]
 
     def _with_improper(self, **limit: float) -> Self:
         """Replace some of the prior's parameters by the limit that makes it improper."""
-        fields = {k: jnp.full_like(getattr(self._prior, k), value) for k, value in limit.items()}
+        own = self._prior._fields()
+        fields = {k: stored(value, own[k].shape, own[k].dtype) for k, value in limit.items()}
         return self._replace(_prior=self._prior._replace(**fields), _improper=True)
 
     @property
@@ -177,7 +191,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         table = Table.read(
             self._schema,
             columns,
-            event=self._event_shape,
+            events=(self._event_shape,),
             batch=self.batch_shape,
             dtypes=(self._dtype,),
             weights=weights,
@@ -185,12 +199,20 @@ class ConjugateModel(Batched, Generic[P, S]):
             num_groups=num_groups,
             missing=missing,
         )
-        common_shape(model=self.batch_shape, data=table.rows.batch_shape)
+        common_shape(model=self.batch_shape, data=table.batch_shape)
         return table
 
-    def _absorb(self, rows: Rows) -> tuple[Self, Array, Array | None]:
-        """The new model, whether the rows' statistics are finite, and where they are `narrow`."""
-        return _absorb(self._astype(rows.columns[0].dtype), rows)
+    def _tally(self, table: Table, place: Placement) -> Tally:
+        return Tally(self._stats_type, self._dim, table, place)
+
+    def _plus(self, stats: Statistics) -> Self:
+        """With the data that these statistics stand for."""
+        batch = stats.count.value.shape
+        fresh = not self.batch_shape and (place := Placement.of(self, stats)) and not place.device
+        if fresh and not np.any([np.asarray(x).any() for x in jax.tree.leaves(self._stats)]):
+            rest = jax.tree.map(lambda x: stored(x, batch + x.shape), self._replace(_stats=None))
+            return rest._replace(_stats=stats)
+        return self._each_member(_merge, (stats, batch), light=True)
 
     def _update(
         self,
@@ -199,32 +221,39 @@ class ConjugateModel(Batched, Generic[P, S]):
         groups: Numbers,
         num_groups: int | None,
         missing: str,
-        single: bool = False,
     ) -> Self:
         table = self._read(columns, weights, groups, num_groups, missing)
-        model, finite, narrow = self._absorb(table.rows)
-        table.verify(finite, single)
-        if narrow is not None:
-            table.warn_if_blurred(narrow)
-        return model
+        place = Placement.of(table.arrays)
+        if place and len(table) and 0 not in table.batch_shape:
+            table.verify_ids(place)
+            tally = self._tally(table, place)
+            tally.add(table, len(table))
+            stats, finite = tally.result(), tally.finite
+        else:
+            stats, finite = _summed(self._stats_type, self._dim, table.rows())
+        table.verify(finite)
+        stats.warn_if_rounded(table)
+        return self._astype(table.dtype)._plus(stats)
 
     def _observe(self, columns: tuple, weight: Numbers, missing: str) -> Self:
-        names = [name for name, _ in self._schema.columns] + ["weight"]
-        row = []
+        names, batch = [name for name, _ in self._schema.columns] + ["weight"], self.batch_shape
+        dtype, row = self._dtype, []
         for name, value in zip(names, (*columns, weight), strict=True):
-            array, event = (
-                cast(as_array(name, value), self._dtype),
-                self._event_shape * (name == "x"),
-            )
+            array, event = cast(as_array(name, value), dtype), self._event_shape * (name == "x")
             own = Distribution._batch_of({name: array}, [event])
-            if common_shape(**{name: own}, model=self.batch_shape) != self.batch_shape:
+            if own and own != batch and common_shape(**{name: own}, model=batch) != batch:
                 raise ValueError(
-                    f"{name} has the batch shape {own}, but the model has {self.batch_shape}; "
+                    f"{name} has the batch shape {own}, but the model has {batch}; "
                     "use `update` for many rows, or `broadcast_to` for a larger batch"
                 )
-            spread = jnp.broadcast_to if isinstance(array, jax.core.Tracer) else np.broadcast_to
-            row.append(spread(array, (1, *self.batch_shape, *event)))
-        return self._update(tuple(row[:-1]), row[-1], None, None, missing, single=True)
+            row.append((array, own))
+        kernel = partial(_observed, self._stats_type, self._schema, omits(missing))
+        stats, finite = map_members(kernel, (self._stats, batch), *row, light=True)
+        if is_traced(finite) or not finite.is_fully_addressable or not np.asarray(finite).all():
+            *given, weights = (_as_row(x, batch + x.shape[len(own) :]) for x, own in row)
+            table = self._read(tuple(given), weights, None, None, missing)
+            table.verify(finite.all(), single=True)
+        return self._replace(_stats=stats)
 
     def merge(self, other: Self) -> Self:
         """The data of both models, under this one's prior and known parameters."""
@@ -234,7 +263,7 @@ class ConjugateModel(Batched, Generic[P, S]):
             raise ValueError(f"event shapes differ: {self._event_shape} and {other._event_shape}")
         common_shape(model=self.batch_shape, other=other.batch_shape)
         dtype = max(self._dtype, other._dtype)
-        return _merge(self._astype(dtype), other._astype(dtype)._stats)
+        return self._astype(dtype)._plus(other._astype(dtype)._stats)
 
     def all_reduce(self, axis_name: Hashable) -> Self:
         """Inside `shard_map`, the data of all the shards along a mesh axis, or a tuple of axes.
@@ -248,7 +277,8 @@ class ConjugateModel(Batched, Generic[P, S]):
         """Multiply the weight of every row so far by a factor in [0, 1]. The prior stays whole."""
         (factor,) = parameters(self._dtype, factor=(factor, unit_interval))
         batch = common_shape(model=self.batch_shape, factor=factor.shape)
-        return _discount(self.broadcast_to(batch), cast(factor, self._dtype))
+        given = cast(factor, self._dtype), factor.shape
+        return self.broadcast_to(batch)._each_member(_discount, given, light=True)
 
     @guarded
     def posterior(self) -> P:
@@ -256,10 +286,9 @@ class ConjugateModel(Batched, Generic[P, S]):
         posterior = self._posterior()
         return spoil(posterior._valid(), posterior)
 
-    @jax.jit
     def is_proper(self) -> Array:
         """Which members have a proper posterior."""
-        return self.posterior()._valid()
+        return self._each_member(_is_proper, light=True)
 
     def log_evidence(self) -> Array:
         """ln ∫ p(θ) ∏ p(xₙ | θ)^wₙ dθ for each member: 0 with no data. An improper prior raises."""
@@ -285,9 +314,20 @@ class OneParameterModel(ConjugateModel[P, S]):
         """
         (more,) = parameters(self._dtype, n=(n, nonnegative))
         common_shape(model=self.batch_shape, n=more.shape)
-        posterior = self._astype(more.dtype).posterior()
-        half = self._astype(more.dtype)._halving_count(posterior)
-        return nan_unless(more >= 0, posterior.variance * divide(half, half + more))
+        given = more, more.shape
+        return self._astype(more.dtype)._each_member(_expected_variance, given, light=True)
+
+
+@jax.jit
+def _is_proper(model: ConjugateModel) -> Array:
+    return model.posterior()._valid()
+
+
+@jax.jit
+def _expected_variance(model: OneParameterModel, more: Array) -> Array:
+    posterior = model.posterior()
+    half = model._halving_count(posterior)
+    return nan_unless(more >= 0, posterior.variance * divide(half, half + more))
 
 
 @jax.jit
@@ -300,17 +340,31 @@ def _merge(model: ConjugateModel, stats: Statistics) -> Any:
     return model._replace(_stats=model._stats.merged(stats))
 
 
-@jax.jit
-def _absorb(model: ConjugateModel, rows: Rows) -> tuple[Any, Array, Array | None]:
+@jax.jit(static_argnums=(0, 1))
+def _summed(kind: type[Statistics], dim: int, rows: Rows) -> tuple[Statistics, Array]:
+    """The statistics of rows in their own shape, and whether they are finite."""
     if len(rows.columns[0]) == 0 or 0 in rows.batch_shape:
-        stats, ok = (
-            model._stats_type.empty(rows.batch_shape, model._dim, model._dtype),
-            rows.ids_in_range(),
-        )
-    else:
-        stats, ok = model._stats_type.of(rows), jnp.array(True)
-    finite = jnp.stack([ok, *(jnp.isfinite(x).all() for x in jax.tree.leaves(stats))]).all()
-    return _merge(model, stats), finite, stats.narrow()
+        return kind.empty(rows.batch_shape, dim, rows.columns[0].dtype), rows.ids_in_range()
+    stats = kind.of(rows)
+    return stats, stats.is_finite().all()
+
+
+def _as_row(x: Any, shape: Shape) -> Any:
+    return (jnp if is_traced(x) else np).broadcast_to(x, (1, *shape))
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _observed(
+    kind: type[Statistics], schema: Schema, omit: bool, earlier: Statistics, *row: Array
+) -> tuple[Statistics, Array]:
+    """The statistics with one more row, whose weight comes last; and where its own are finite."""
+    batch, ranks = earlier.count.value.shape, [rule.ndim for _, rule in schema.columns] + [0]
+    *columns, weights = (
+        _as_row(x, batch + x.shape[x.ndim - rank :]) for x, rank in zip(row, ranks, strict=True)
+    )
+    stats = kind.of(Rows(tuple(columns), weights, None, schema, omit, None))
+    earlier, stats = sharded_alike((earlier, stats), len(batch))
+    return earlier.merged(stats), stats.is_finite()
 
 
 @jax.jit

@@ -17,6 +17,8 @@ from prmljax.core.constraints import Constraint
 from prmljax.core.inputs import Numbers, Shape, as_shape, cast, common_shape, is_traced, parameters
 from prmljax.core.pytree import Pytree
 from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.members import Operand, map_members
+from prmljax.numerics.padding import Placement, stored
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Batched")
@@ -40,12 +42,17 @@ def spoil(ok: Array, tree: T) -> T:
 def guarded(method: Callable[[B], T]) -> Callable[[B], T]:
     """Compile a method of no arguments. A bad parameter gives NaN, in derivatives too."""
 
+    @jax.jit
     @functools.wraps(method)
-    def run(self: B) -> T:
+    def kernel(self: B) -> T:
         ok = self._valid()
         return spoil(ok, method(self._spoiled(ok)))
 
-    return jax.jit(run)
+    @functools.wraps(method)
+    def run(self: B) -> T:
+        return self._each_member(kernel, light=True)
+
+    return run
 
 
 class Batched(Pytree):
@@ -57,6 +64,7 @@ class Batched(Pytree):
         """The shape of the batch."""
 
     @classmethod
+    @functools.cache
     def _constraints(cls) -> dict[str, Constraint]:
         fields = dataclasses.fields(cls)
         return {f.name: f.metadata["constraint"] for f in fields if "constraint" in f.metadata}
@@ -65,9 +73,9 @@ class Batched(Pytree):
         """Check, broadcast and set declared parameters. Those not given are None."""
         declared = self._constraints()
         given = {name.lstrip("_"): (value, declared[name]) for name, value in values.items()}
-        stored = dict(zip(values, parameters(**given), strict=True))
+        checked = dict(zip(values, parameters(**given), strict=True))
         for name in declared:
-            object.__setattr__(self, name, stored.get(name))
+            object.__setattr__(self, name, checked.get(name))
 
     @classmethod
     def _unchecked(cls, **fields: Array) -> Self:
@@ -78,11 +86,36 @@ class Batched(Pytree):
             **{name.lstrip("_"): x.shape[: cuts[name]] for name, x in fields.items()}
         )
         return cls._of(
-            **{
-                name: jnp.broadcast_to(x, batch + x.shape[cuts[name] :])
-                for name, x in fields.items()
-            }
+            **{name: stored(x, batch + x.shape[cuts[name] :]) for name, x in fields.items()}
         )
+
+    def _is_separable(self) -> bool:
+        """Whether the members can be cut apart. A user's own fields may have any shapes."""
+        batch = self.batch_shape
+        return all(
+            isinstance(x, Array | np.ndarray) and x.shape[: len(batch)] == batch
+            for x in jax.tree.leaves(self)
+        )
+
+    def _padded(self, cheap: int = 2**12) -> Self:
+        """An equal object whose own rows, if it holds any, have a `padded_size`."""
+        return self
+
+    @property
+    def _cost(self) -> int:
+        """The work for one value, as for `map_members`."""
+        return 1
+
+    def _each_member(
+        self, kernel: Callable[..., T], *others: Operand, cost: int = 1, light: bool = False
+    ) -> T:
+        """`map_members` of `kernel(self, *others)`. Other `Batched` objects may be among them."""
+        operands = [(self, self.batch_shape), *others]
+        objects = [(x, own) for x, own in operands if isinstance(x, Batched)]
+        if is_traced(operands) or not all(x._is_separable() for x, own in objects if own):
+            return kernel(*(x for x, _ in operands))
+        operands = [(x._padded() if isinstance(x, Batched) else x, own) for x, own in operands]
+        return map_members(kernel, *operands, cost=cost * self._cost, light=light)
 
     def _valid(self) -> Array:
         """Which members have good parameters. Optimisers and `tree.map` bypass constructors."""
@@ -110,7 +143,7 @@ class Batched(Pytree):
         pairs = zip(own[::-1], shape[::-1], strict=False)
         if len(shape) < len(own) or any(old not in (1, new) for old, new in pairs):
             raise ValueError(f"cannot broadcast a batch of shape {own} to {shape}")
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, shape + jnp.shape(x)[len(own) :]), self)
+        return jax.tree.map(lambda x: stored(x, shape + np.shape(x)[len(own) :]), self)
 
     def __getitem__(self, index: Any) -> Self:
         """Index the batch as NumPy would. A traced index that is out of range gives NaN."""
@@ -127,12 +160,16 @@ class Batched(Pytree):
         batch = self.batch_shape
         np.broadcast_to(False, batch)[tuple(map(concrete, items))]  # raises IndexError
 
+        place = Placement.of(self, items)
+
         def pick(x: Array) -> Array:
             if jnp.shape(x)[: len(batch)] != batch:
                 raise TypeError(
                     f"to be indexed, every field must start with the batch shape {batch}"
                 )
             whole_event = (slice(None),) * (jnp.ndim(x) - len(batch))
+            if place and place.on_host:
+                return place.put(np.array(np.asarray(x)[tuple(map(concrete, items)) + whole_event]))
             return jnp.asarray(x).at[items + whole_event].get(mode="fill")
 
         return jax.tree.map(pick, self)
@@ -144,9 +181,9 @@ class Batched(Pytree):
 
     def _shown(self) -> dict[str, Any]:
         """The stored fields, in the order of the constructor's arguments."""
-        stored = {name.lstrip("_"): x for name, x in self._fields().items() if x is not None}
+        held = {name.lstrip("_"): x for name, x in self._fields().items() if x is not None}
         order = inspect.signature(type(self).__init__).parameters
-        return {name: stored[name] for name in order if name in stored} | stored
+        return {name: held[name] for name in order if name in held} | held
 
     def __repr__(self) -> str:
         def show(x: Any) -> str:

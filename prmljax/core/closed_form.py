@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -69,7 +70,8 @@ class ClosedFormFamily(ExponentialFamily):
 
     def log_base_measure(self, x: Numbers) -> Array:
         """ln h(x): −inf off the support."""
-        return on_support(type(self)._log_base, *self._with_value(x))
+        d, x = self._with_value(x)
+        return d._at(partial(on_support, type(self)._log_base), x, light=True)
 
     def log_normalizer(self, eta: Any) -> Array:
         """A(η) = −ln g(η), or NaN where that is not finite. Its gradient is E[u(x)]."""

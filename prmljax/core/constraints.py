@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.pytree import Pytree
 from prmljax.numerics.matrices import all_entries, cholesky, identity_like
+from prmljax.numerics.members import map_members
 
 _TOLERANCE = 1e-4
 """How far from 1 a sum of proportions, and how far from symmetric a correlation, may be."""
@@ -151,8 +153,9 @@ class Composition(_Vectors):
 
     def contains(self, x: Any) -> Any:
         eps = jnp.finfo(jnp.result_type(x, float)).eps  # past 1 / ε a sum of floats is rounded
-        slack = jnp.where(self.total * eps > 2, 4 * eps * self.total, 0)
-        return count.contains(x).all(-1) & (abs(x.sum(-1) - self.total) <= slack)
+        gap = abs(x.sum(-1) - self.total)
+        rounded = (self.total * eps > 2) & (gap <= 4 * eps * self.total)
+        return count.contains(x).all(-1) & ((gap == 0) | rounded)
 
     def _inner_point(self, x: Array) -> Array:
         return jnp.ones((), x.dtype)
@@ -168,6 +171,13 @@ class _Matrices(Constraint):
     def _fits(self, shape: tuple[int, ...]) -> bool:
         return super()._fits(shape) and shape[-1] == shape[-2]
 
+    @staticmethod
+    @abc.abstractmethod
+    def _holds(x: Array) -> Array: ...
+
+    def contains(self, x: Any) -> Any:
+        return map_members(self._holds, (x, np.shape(x)[:-2]), light=True)
+
     def _inner_point(self, x: Array) -> Array:
         return identity_like(x)
 
@@ -180,8 +190,9 @@ def is_symmetric(x: Array) -> Array:
 
 
 class _PositiveDefinite(_Matrices):
+    @staticmethod
     @jax.jit
-    def contains(self, x: Any) -> Any:
+    def _holds(x: Array) -> Array:
         # A pivot that fails spreads its NaN to the last one.
         return is_symmetric(x) & jnp.isfinite(cholesky(x)[..., -1, -1])
 
@@ -190,8 +201,9 @@ class _PositiveDefinite(_Matrices):
 
 
 class _LowerCholesky(_Matrices):
+    @staticmethod
     @jax.jit
-    def contains(self, x: Any) -> Any:
+    def _holds(x: Array) -> Array:
         def placed(below: Array, above: Array, _row: Array, _column: Array, same: Any) -> Array:
             return jnp.isfinite(below) & jnp.where(same, below > 0, above == 0)
 

@@ -1,8 +1,10 @@
 """What every distribution has."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,26 +13,27 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, spoil
-from prmljax.core.constraints import Constraint, nonnegative
+from prmljax.core.constraints import Constraint
 from prmljax.core.inputs import (
-    OMIT_HINT,
     Numbers,
     Shape,
-    as_array,
     as_floats,
     as_shape,
-    cast,
     check_key,
-    checked_weights,
     common_shape,
-    evaluate,
     is_traced,
-    omits,
     require,
 )
+from prmljax.core.rows import Schema
+from prmljax.core.table import Table
+from prmljax.core.weighted import checked_frequencies
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import sum_last
-from prmljax.numerics.sharding import take_rows
+from prmljax.numerics.members import elementwise
+from prmljax.numerics.padding import Placement, padded_size
+from prmljax.numerics.rejection import counts_draws
+
+T = TypeVar("T")
 
 
 class Distribution(Batched):
@@ -78,7 +81,7 @@ class Distribution(Batched):
     @property
     def std(self) -> Any:
         """The square root of the variance."""
-        return jax.tree.map(jnp.sqrt, self.variance)
+        return jax.tree.map(partial(elementwise, jnp.sqrt), self.variance)
 
     @property
     def mode(self) -> Any:
@@ -129,49 +132,66 @@ class Distribution(Batched):
     def _whole(self, parts: Any) -> Any:
         return tuple(parts) if isinstance(self.support, tuple) else parts[0]
 
+    def _named(self, x: Numbers, name: str) -> dict[str, Numbers]:
+        """The parts of a value, under the names that an error gives them."""
+        if not isinstance(self.support, tuple):
+            return {name: x}
+        count = len(self.support)
+        if not (isinstance(x, tuple | list) and len(x) == count):
+            raise ValueError(f"a value of {type(self).__name__} is a tuple of {count} arrays")
+        return {f"{name}[{i}]": part for i, part in enumerate(x)}
+
     def _with_value(self, x: Numbers, name: str = "x") -> tuple[Self, Any]:
         """This distribution and a value in one dtype, after a check of the value's shape."""
-        events = self._parts(self.event_shape)
-        if len(events) > 1 and not (isinstance(x, tuple | list) and len(x) == len(events)):
-            raise ValueError(f"a value of {type(self).__name__} is a tuple of {len(events)} arrays")
-        names = [f"{name}[{i}]" for i in range(len(events))] if len(events) > 1 else [name]
-        parts = as_floats(dict(zip(names, self._parts(x), strict=True)), self._dtype)
+        events, names = self._parts(self.event_shape), self._named(x, name)
+        parts = as_floats(names, self._dtype)
         shape = self._batch_of(dict(zip(names, parts, strict=True)), events)
         common_shape(**{name: shape}, distribution=self.batch_shape)
         return self._astype(parts[0].dtype), self._whole(parts)
 
-    def _with_samples(self, x: Numbers, name: str = "x", least: int = 1) -> tuple[Self, Any]:
-        """`_with_value` for rows, (N, *batch, *event)."""
-        d, x = self._with_value(x, name)
-        for part, event in zip(d._parts(x), d._parts(d.event_shape), strict=True):
-            if part.ndim != 1 + len(d.batch_shape) + len(event) or len(part) < least:
-                wanted = (f"N ≥ {least}", *d.batch_shape, *event)
-                raise ValueError(f"{name} must have shape {wanted}, but has shape {part.shape}")
-        return d, x
+    def _at(self, kernel: Callable[..., T], x: Any, light: bool = False) -> T:
+        """`kernel(self, x)`, as `_each_member`, for a value from `_with_value`."""
+        pairs = zip(self._parts(x), self._parts(self.event_shape), strict=True)
+        parts = [(part, part.shape[: part.ndim - len(event)]) for part, event in pairs]
+        return self._each_member(lambda d, *x: kernel(d, d._whole(x)), *parts, light=light)
+
+    def _is_separable(self) -> bool:
+        return bool(self._constraints()) and super()._is_separable()
+
+    @property
+    def _has_spread(self) -> bool:
+        """Whether a fit of this family depends on how far the rows lie from each other."""
+        return not self._parts(self.support)[0].integer and len(jax.tree.leaves(self)) > 1
 
     def _with_rows(
-        self, x: Numbers, weights: Numbers = None, missing: str | None = None
-    ) -> tuple[Self, Any, Any]:
-        """Rows to fit, and a weight for each. Those of positive weight are in the support.
+        self, x: Numbers, weights: Numbers, missing: str, least: int = 1
+    ) -> tuple[Self, Table, Any]:
+        """This distribution, a table of rows (N, *batch, *event), and its `frequencies`.
 
-        `missing` is None for a caller that has no such argument.
+        The rows of positive weight are in the support.
         """
-        d, x = self._with_samples(x)
-        rows = len(d._parts(x)[0])
-        given = np.ones(rows, bool) if weights is None else as_array("weights", weights)
-        checked = cast(given, d._dtype)
-        if checked.shape != (rows,):
-            raise ValueError(f"weights has shape {checked.shape}, but x has {rows} rows")
-        omit = missing is not None and omits(missing)
-        checked, unused = checked_weights(checked, given, omit, *d._parts(x))
-        if not is_traced(checked):
-            for part, support in zip(d._parts(x), d._parts(d.support), strict=True):
-                if not is_traced(part, support):
-                    ok = np.asarray(evaluate(support.contains, np.asarray(part)))
-                    ok = (ok.T | unused).T
-                    gap = missing and not ok.all() and np.isnan(np.asarray(part)[~ok][0]).any()
-                    require("x", support, ok, part, OMIT_HINT if gap else "")
-        return d, x, checked
+        given = self._named(x, "x")
+        rules = self._parts(self.support)
+        if not is_traced(rules):  # bounds that are arrays
+            rules = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, Array) else x, rules)
+        table = Table.read(
+            Schema(tuple(zip(given, rules, strict=True))),
+            tuple(given.values()),
+            events=self._parts(self.event_shape),
+            dtypes=(self._dtype,),
+            weights=weights,
+            missing=missing,
+        )
+        if len(table.lead) != 1 + len(self.batch_shape) or len(table) < least:
+            wanted = (f"N ≥ {least}", *self.batch_shape, *self._parts(self.event_shape)[0])
+            raise ValueError(f"x must have shape {wanted}, but has shape {table.columns[0].shape}")
+        common_shape(x=table.lead, distribution=self.batch_shape)
+        if not least:
+            table.verify_rows()
+        frequencies = checked_frequencies(table) if least else table.frequencies()
+        if self._has_spread:
+            table.warn_if_rounded()
+        return self._astype(table.dtype), table, frequencies
 
     @staticmethod
     def _batch_of(arrays: dict[str, Any], events: Sequence[Shape]) -> Shape:
@@ -185,30 +205,35 @@ class Distribution(Batched):
 
     def log_prob(self, x: Numbers) -> Array:
         """ln p(x): −inf off the support, and NaN at NaN."""
-        return on_support(type(self)._log_prob, *self._with_value(x))
+        d, x = self._with_value(x)
+        return d._at(partial(on_support, type(self)._log_prob), x, light=True)
 
     def prob(self, x: Numbers) -> Array:
         """The density, or the probability of a discrete value."""
-        return jnp.exp(self.log_prob(x))
+        return elementwise(jnp.exp, self.log_prob(x))
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Any:
         """Independent draws, (*shape, *batch, *event). Continuous ones are reparameterised."""
         check_key(key)
-        return _sample(self, key, as_shape(shape))
+        shape, batch = as_shape(shape), self.batch_shape
+        draws, members = math.prod(shape), math.prod(batch)
+        place = Placement.of(self, key) if draws * members > 1 and counts_draws(key) else None
+        if place is None or not self._pads_draws():
+            return _sample(self._padded(0), key, shape)
+        # A draw's random bits depend on its place in row-major order alone, so padding that
+        # follows all the draws changes none of them.
+        event = math.prod(self._parts(self.event_shape)[-1])
+        width = max(x.size for x in jax.tree.leaves(self)) // members
+        if members > 1 and self._is_separable() and (draws == 1 or width <= event):
+            size = padded_size(draws * members, max(width, event))
+            each = place.padded(self.broadcast_to(shape + batch), shape + batch, size)
+            return place.trimmed(_sample(each, key, ()), shape + batch)
+        size = padded_size(draws, members * event)
+        return place.trimmed(_sample(self._padded(0), key, (size,)), shape)
 
-
-def screened(x: Any, weights: Array) -> tuple[Any, Array]:
-    """A row of weight 0 may hold anything, so it gets the values of a row that counts.
-
-    A bad weight becomes NaN.
-    """
-    # Not `argmax`, which a CPU does not vectorise.
-    counted = jnp.where(weights > 0, jnp.arange(len(weights), dtype=jnp.int32), 0).max()
-
-    def clean(part: Array) -> Array:
-        return jnp.where(trailing(weights == 0, part.ndim - 1), take_rows(part, counted), part)
-
-    return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)
+    def _pads_draws(self) -> bool:
+        """Whether the sampler keeps its draws on the leading axes, as all of this library's do."""
+        return bool(self._constraints())
 
 
 @jax.custom_jvp
@@ -261,4 +286,4 @@ def kl_divergence(p: Distribution, q: Distribution) -> Array:
     common_shape(p=p.batch_shape, q=q.batch_shape)
     p._check_comparable(q)
     dtype = max(p._dtype, q._dtype)
-    return _kl(p._astype(dtype), q._astype(dtype))
+    return p._astype(dtype)._each_member(_kl, (q._astype(dtype), q.batch_shape), light=True)

@@ -2,8 +2,10 @@
 
 import abc
 import inspect
-from functools import cache
-from typing import Any, ClassVar, NamedTuple, Self
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,9 @@ from prmljax.core.inputs import Numbers, as_array, float_dtype, is_traced, warn
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.table import Table
 from prmljax.numerics.elementary import epsilon, nan_unless
+from prmljax.numerics.padding import Placement, padded_size
 
+T = TypeVar("T")
 Frozen = frozenset[str]
 """The stored fields that an estimator leaves as they are."""
 _SPREADS = ("scale_tril", "scale")
@@ -78,7 +82,7 @@ class Estimable(Distribution):
         scale = fields["scale"] if "scale" in fields else abs(fields["scale_tril"]).max(-1)
         return ~(scale > 64 * epsilon(scale) * abs(fields["loc"]))
 
-    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
         """EM's M step, and where it has collapsed onto a point.
 
         A location family keeps its scale above `floor`. `warm` says that `self` is a good start.
@@ -156,22 +160,25 @@ class Estimable(Distribution):
         """
         template, frozen = cls._template(x, fixed)
         options = {"groups": groups, "num_groups": num_groups, "missing": missing}
-        return template._fit(template._parts(x), frozen, weights=weights, **options)[0]
+        table = template._read(template._parts(x), weights=weights, **options)
+        return template._fit(table, frozen)
 
-    def _fit(self, columns: tuple, frozen: Frozen, **options: Any) -> tuple[Self, Rows]:
-        event, batch = self._parts(self.event_shape)[0], self.batch_shape
-        table = Table.read(
-            self._schema, columns, event=event, batch=batch, dtypes=(self._dtype,), **options
+    def _read(self, columns: tuple, **options: Any) -> Table:
+        events, batch = self._parts(self.event_shape), self.batch_shape
+        return Table.read(
+            self._schema, columns, events=events, batch=batch, dtypes=(self._dtype,), **options
         )
-        rows = table.rows
-        template = self._astype(rows.columns[0].dtype).broadcast_to(rows.batch_shape)
-        found, finite, valid, narrow = _fitted(template, rows, frozen)
-        table.verify(finite)
-        if narrow is not None:
-            table.warn_if_blurred(narrow)
+
+    def _fit(self, table: Table, frozen: Frozen) -> Self:
+        template = self._astype(table.dtype).broadcast_to(table.batch_shape)
+        found, valid, narrow = on_rows(partial(_fitted, frozen=frozen), table, template)
+        count = found.weight
+        table.verify((jnp if is_traced(count) else np).isfinite(count).all())
+        if narrow is not None or self._has_spread:
+            table.warn_if_rounded(narrow)
         if not is_traced(valid):
             self._report(*(np.asarray(x) for x in (valid, *found[1:])))
-        return found.value, rows
+        return found.value
 
     def _report(self, valid: Any, count: Any, converged: Any, attained: Any) -> None:
         if count.size and not count.any():
@@ -193,12 +200,31 @@ class Estimable(Distribution):
                 warn(f"{type(self).__name__}.fit{where * bool(flags.ndim)}: {cause}")
 
 
+def on_rows(kernel: Callable[..., T], table: Table, *members: Any) -> T:
+    """`kernel(rows, *members)`. The leaves of those, and of the result, have the table's batch.
+
+    A concrete table goes in as one padded block, which an iterative estimator can read again.
+    """
+    batch = table.batch_shape
+    place = Placement.of(table.arrays, members) if 0 not in batch else None
+    if place is None:
+        return kernel(table.rows(), *members)
+    table.verify_ids(place)
+    sizes = [x.size // math.prod(batch) for x in jax.tree.leaves(members)]
+    padded = table.padded_batch(max(sizes, default=1))
+    length = padded_size(len(table), table.width, cheap=2**16)
+    rows = table.block(place, 0, len(table), length, padded)
+    if not batch:
+        return kernel(rows, *members)
+    return place.trimmed(kernel(rows, *place.padded(members, batch, *padded)), batch)
+
+
 @jax.jit(static_argnames="frozen")
-def _fitted(template: Estimable, rows: Rows, frozen: Frozen) -> tuple[Estimate, Array, Array, Any]:
-    rows = rows.indexed()
+def _fitted(rows: Rows, template: Estimable, frozen: Frozen) -> tuple[Estimate, Array, Any]:
     found = template._estimate(rows, frozen)
     count = nan_unless(rows.ids_in_range(), found.weight)
     value = template._holding(frozen, found.value)
     valid = value._valid() & (count > 0)
-    found = found._replace(value=spoil(valid, value), weight=count)
-    return found, jnp.isfinite(count).all(), valid, value._narrow()
+    flags = (jnp.broadcast_to(flag, count.shape) for flag in found[2:])
+    results = Estimate(spoil(valid, value), count, *flags), valid, value._narrow()
+    return rows.without_padded_groups(results)

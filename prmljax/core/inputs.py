@@ -17,7 +17,9 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from prmljax.core.constraints import Constraint, nonnegative
+from prmljax.core.columns import to_numpy
+from prmljax.core.constraints import Constraint
+from prmljax.numerics.padding import stored
 
 Numbers = Any
 """A number, list, NumPy or JAX array, or a pandas or Polars column or frame."""
@@ -50,7 +52,7 @@ def as_array(name: str, x: Numbers) -> Any:
         array = np.where(x.mask, np.nan, x.data) if x.mask.any() else x.data
     else:
         try:
-            array = np.asarray(x)
+            array = to_numpy(x)
         except jax.errors.TracerArrayConversionError:
             array = jnp.asarray(x)
         except ValueError as error:
@@ -58,9 +60,10 @@ def as_array(name: str, x: Numbers) -> Any:
     if array.dtype == object:
         if hasattr(x, "isna"):  # pandas, whose own missing value refuses to become a float
             array = np.where(np.asarray(x.isna()), None, array)
-        for item in array.flat:
-            if not isinstance(item, numbers.Number | np.bool_ | None):
-                raise ValueError(f"{name} must hold real numbers, but holds {item!r}")
+        kinds = set(map(type, array.flat))
+        if bad := {k for k in kinds if not issubclass(k, numbers.Number | np.bool_ | type(None))}:
+            item = array.flat[list(map(bad.__contains__, map(type, array.flat))).index(True)]
+            raise ValueError(f"{name} must hold real numbers, but holds {item!r}")
         array = array.astype(float)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         kind = "strings" if array.dtype.kind in "UST" else array.dtype
@@ -82,21 +85,6 @@ def omits(missing: str) -> bool:
     return missing == "omit"
 
 
-def checked_weights(weights: Any, given: Numbers, omit: bool, *columns: Any) -> tuple[Any, Any]:
-    """Valid weights (..., N), and where they are 0. With `omit`, a row with a NaN gets 0."""
-    if omit:
-        xp: Any = jnp if is_traced(weights, columns) else np
-        gaps = [xp.isnan(x).any(tuple(range(1, x.ndim))) for x in (weights, *columns)]
-        weights = xp.where(xp.stack(gaps).any(0), 0, weights)
-    check("weights", weights, nonnegative, given)
-    if is_traced(weights):
-        return weights, weights == 0
-    unused = np.asarray(weights) == 0
-    if unused.all(-1).any():
-        raise ValueError("every weight is 0, or its row is missing, so there is nothing to fit")
-    return weights, unused
-
-
 def float_dtype(pairs: Iterable[tuple[Numbers, Any]], *dtypes: np.dtype) -> np.dtype:
     """The float type for (input, its array) pairs. Python numbers and integers have no say."""
     sizes = [dtype.itemsize for dtype in dtypes]
@@ -113,7 +101,7 @@ def cast(array: Any, dtype: np.dtype) -> Any:
         if array.dtype == dtype and not array.weak_type:
             return array
         with jax.ensure_compile_time_eval():
-            return jnp.asarray(array, dtype)
+            return stored(array, dtype=dtype)
     with np.errstate(over="ignore"):
         return np.asarray(array, dtype)
 
@@ -174,14 +162,10 @@ def parameters(*dtypes: np.dtype, **given: tuple[Numbers, Constraint]) -> list[A
         check(name, array, constraint, value)
         batches[name] = array.shape[: array.ndim - constraint.ndim]
     batch = common_shape(**batches)
-
-    def spread(array: Any, own: Shape) -> Array:
-        shape = batch + array.shape[len(own) :]
-        if isinstance(array, Array):
-            return array if own == batch else jnp.broadcast_to(array, shape)
-        return jnp.asarray(np.broadcast_to(array, shape).copy())  # the user's array may change
-
-    return list(map(spread, arrays, batches.values()))
+    return [
+        stored(array, batch + array.shape[len(own) :])
+        for array, own in zip(arrays, batches.values(), strict=True)
+    ]
 
 
 def exactly_one(**alternatives: Numbers) -> tuple[str, Numbers]:

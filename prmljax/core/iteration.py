@@ -17,13 +17,17 @@ def check_steps(steps: int) -> None:
 
 
 def iterate(
-    step: Callable[[Any], tuple[Any, Array, Array]],
+    step: Callable[[Any, Array], tuple[Any, Array, Array]],
     state: Any,
     steps: int,
     progress: bool,
     dtype: Any,
 ) -> Result:
-    """Repeat `step(state)`, which gives (state, loss, converged). A NaN loss ends the loop."""
+    """Repeat `step(state, started)`, which gives (state, loss, converged). A NaN loss ends it.
+
+    The first call is not `started`, and does not count: it finds the loss at the start. Being
+    part of the loop, it shares the compiled code of the others.
+    """
     check_steps(steps)
     bar = Progress(steps)
 
@@ -32,16 +36,16 @@ def iterate(
 
     def advance(carry: tuple[Result, Array]) -> tuple[Result, Array]:
         old = carry[0]
-        state, loss, converged = step(old.value)
+        state, loss, converged = step(old.value, old.steps >= 0)
         good = jnp.isfinite(loss)
         history = old.history.at[old.steps].set(jnp.where(good, loss, jnp.nan))
-        new = Result(state, loss, converged, old.steps + 1, None)
+        new = Result(state, loss, converged & (old.steps >= 0), old.steps + 1, None)
         carry = choose(good, new, old._replace(history=None))._replace(history=history), good
         if progress:
-            bar.report(carry[0].steps, ~running(carry))
+            bar.report(carry[0].steps.clip(0), ~running(carry))
         return carry
 
     history = jnp.full(steps + 1, jnp.nan, dtype)
-    start = Result(state, history[0], jnp.array(False), jnp.int32(0), history)
+    start = Result(state, history[0], jnp.array(False), jnp.int32(-1), history)
     result = lax.while_loop(running, advance, (start, jnp.array(True)))[0]
-    return result._replace(history=result.history[:steps])
+    return result._replace(steps=result.steps.clip(0), history=result.history[:steps])

@@ -2,7 +2,6 @@
 
 import jax
 from jax import Array, lax
-from tqdm import tqdm
 
 
 class Progress:
@@ -12,6 +11,8 @@ class Progress:
         self.total, self.bar = total, None
 
     def _show(self, step: Array, last: Array) -> None:
+        from tqdm import tqdm
+
         bar = tqdm(total=self.total, unit="step") if self.bar is None else self.bar
         bar.update(int(step) - bar.n)
         self.bar = bar

@@ -1,7 +1,8 @@
 """The base of every public object."""
 
 import dataclasses
-from typing import Any, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 
@@ -13,6 +14,14 @@ class Pytree(eqx.Module):
         """`init=False` tells type checkers that a class inherits its constructor."""
         super().__init_subclass__()
 
+    if not TYPE_CHECKING:  # a checker would allow any attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            """Equinox makes each bound method a pytree, which is slow. Private ones do without."""
+            if name[0] == "_":
+                return object.__getattribute__(self, name)
+            return super().__getattribute__(name)
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -20,15 +29,20 @@ class Pytree(eqx.Module):
         return self is other
 
     @classmethod
+    @cache
+    def _names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in dataclasses.fields(cls))
+
+    @classmethod
     def _of(cls, **fields: Any) -> Self:
         """Build from stored fields as they are. Those not given are None."""
         new = object.__new__(cls)
-        for field in dataclasses.fields(cls):
-            object.__setattr__(new, field.name, fields.get(field.name))
+        for name in cls._names():
+            object.__setattr__(new, name, fields.get(name))
         return new
 
     def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in self._names()}
 
     def _replace(self, **fields: Any) -> Self:
         return self._of(**self._fields() | fields)

@@ -1,21 +1,20 @@
 """A table of observations on the device: which rows count, and sums over them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from prmljax.core.constraints import Constraint, nonnegative
-from prmljax.core.inputs import Shape, is_traced
+from prmljax.core.inputs import Shape
 from prmljax.core.pytree import Pytree
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import nan_unless, trailing
-from prmljax.numerics.sharding import Split, varying_like
-from prmljax.numerics.summation import Groups, sum_rows
+from prmljax.numerics.sharding import Split
+from prmljax.numerics.summation import sum_rows
 
 T = TypeVar("T")
 
@@ -63,8 +62,10 @@ class Rows(Pytree):
     schema: Schema = eqx.field(static=True)
     omit: bool = eqx.field(static=True)
     num_groups: int | None = eqx.field(static=True)
-    groups: Groups | None = None
-    """The index of each shard's rows, one after another."""
+    count: Array | None = None
+    """How many rows are real, in a block that was cut from a table. Its ids are then in range."""
+    real_groups: Array | None = None
+    """How many of its groups are real."""
     split: Split = eqx.field(static=True, init=False, default=Split())
     """How the rows lie on devices. It is read here, as a trace hides most of it."""
 
@@ -80,42 +81,32 @@ class Rows(Pytree):
         x, constraint = self.columns[0], self.schema.columns[0][1]
         return x.shape[1 : x.ndim - constraint.ndim]
 
-    def spans_hosts(self) -> bool:
-        """Whether some of the rows are concrete, but out of this process's reach."""
-        arrays = [x for x in jax.tree.leaves(self) if isinstance(x, Array) and not is_traced(x)]
-        return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
-
-    def indexed(self) -> "Rows":
-        """Ready for `sum`. It takes one pass over the ids."""
-        if self.ids is None or self.num_groups is None:
-            return self
-        groups = self.split.map(partial(Groups.of, count=self.num_groups), self.ids)
-        return self._replace(groups=groups)
+    def without_padded_groups(self, results: T) -> T:
+        """A group that only pads has no rows, so it takes the results of the first, not NaN."""
+        if self.real_groups is None or self.num_groups is None:
+            return results
+        real = jnp.arange(self.num_groups, dtype=jnp.int32) < self.real_groups
+        return jax.tree.map(lambda x: jnp.where(trailing(real, x.ndim - 1), x, x[:1]), results)
 
     def by_shard(self, f: Callable[..., T], merge: Callable[[T, T], T], *table: Any) -> T:
         """`f(rows, *table)` for the rows that each device holds, and the results merged."""
         return self.split.reduce(f, merge, self._replace(split=Split()), *table)
 
     def ids_in_range(self) -> Array:
-        ids, count = self.ids, self.num_groups
-        if ids is None or count is None:
+        ids = self.ids
+        if ids is None or self.num_groups is None or self.count is not None:
             return jnp.array(True)
+        skip = self.schema.skipped(self.columns, self.weights, self.omit)
+        return (skip | ((ids >= -self.omit) & (ids < self.num_groups))).all()
 
-        def each() -> Array:
-            skip = self.schema.skipped(self.columns, self.weights, self.omit)
-            return (skip | ((ids >= -self.omit) & (ids < count))).all()
-
-        if self.groups is None:
-            return each()
-        counted = self.groups.sizes.sum() == len(ids)
-        counted = varying_like(counted, self)
-        return lax.cond(counted, lambda: counted, lambda: counted | each())
-
-    def sum(self, term: Callable[..., tuple], *table: Array) -> tuple[Total, ...]:
+    def sum(
+        self, term: Callable[..., tuple], *table: Array, finish: Callable[..., tuple] | None = None
+    ) -> tuple[Total, ...]:
         """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.
 
         A skipped row comes with weight 0 and harmless values, and a bad one with NaN throughout.
-        `table` has an entry for each member of the batch.
+        `table` has an entry for each member of the batch. `finish` is as for `sum_rows`, and is
+        for the rows of one shard.
         """
         schema, omit = self.schema, self.omit
 
@@ -135,19 +126,22 @@ class Rows(Pytree):
             return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table)
 
         def of_shard(rows: Rows, *table: Array) -> tuple[Total, ...]:
-            return sum_rows(screened, (rows.columns, rows.weights), table, rows.groups)
+            extent = {k: getattr(rows, k) for k in ("ids", "num_groups", "count")}
+            return sum_rows(screened, (rows.columns, rows.weights), table, finish=finish, **extent)
 
         def merge(first: tuple, second: tuple) -> tuple[Total, ...]:
             return tuple(map(Total.plus, first, second))
 
         return self.by_shard(of_shard, merge, *table)
 
-    def count_and_sum(self, term: Callable[..., tuple[Array, ...]]) -> tuple[Total, ...]:
+    def count_and_sum(
+        self, term: Callable[..., tuple], finish: Callable[..., tuple] | None = None
+    ) -> tuple[Total, ...]:
         """The total weight, and then the same as `sum`."""
-        if self.groups is None or self.weights is not None or self.omit:
-            return self.sum(lambda weight, *columns: (weight, *term(weight, *columns)))
-        sums, sizes = self.sum(term), self.split.reduce(lambda x: x, jnp.add, self.groups.sizes)
-        ok = ~jnp.isnan(sums[0].value).reshape(len(sizes), -1).any(1)
-        dtype, low = sums[0].value.dtype, sizes % 4096  # two parts, each exact as a float
-        count = Total.of(nan_unless(ok, (sizes - low).astype(dtype))).plus(low.astype(dtype))
-        return count, *sums
+        if self.ids is None or self.weights is not None:
+            return self.sum(lambda w, *columns: (w, *term(w, *columns)), finish=finish)
+        count, *sums = self.sum(
+            lambda w, *columns: ((w > 0).astype(jnp.int32), *term(w, *columns)), finish=finish
+        )
+        bad = jnp.isnan(sums[0].value).reshape(len(count.value), -1).any(1)
+        return count._replace(value=nan_unless(~bad, count.value)), *sums

@@ -2,19 +2,24 @@
 
 import abc
 import dataclasses
+from functools import reduce
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from prmljax.core.batched import spoil
-from prmljax.core.inputs import Shape
+from prmljax.core.inputs import Shape, is_traced
+from prmljax.core.moments import moments
 from prmljax.core.pytree import Pytree
 from prmljax.core.rows import Rows
+from prmljax.core.table import Table
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import epsilon, share, trailing
 from prmljax.numerics.evidence import rate_pooling_loss, split_pooling_loss
+from prmljax.numerics.padding import stored
 from prmljax.numerics.saddle import binomial_log_peak, poisson_log_pmf, split_deviance
 
 
@@ -35,8 +40,9 @@ class Statistics(Pytree):
     @classmethod
     def of(cls, rows: Rows) -> Self:
         """A bad row makes its member NaN, and an id out of range makes every member NaN."""
-        rows = rows.indexed()
-        return spoil(rows.ids_in_range(), cls._of_rows(rows))
+        stats = rows.by_shard(cls._of_rows, cls.merged)
+        traced_ids = rows.ids is not None and rows.count is None
+        return spoil(rows.ids_in_range(), stats) if traced_ids else stats
 
     @classmethod
     def empty(cls, batch: Shape, dim: int, dtype: np.dtype) -> Self:
@@ -44,7 +50,10 @@ class Statistics(Pytree):
             f.name: batch + (dim,) * cls._ranks.get(f.name, 0) for f in dataclasses.fields(cls)
         }
         return cls._of(
-            **{name: Total.of(jnp.zeros(shape, dtype)) for name, shape in shapes.items()}
+            **{
+                name: Total(stored(0, shape, dtype), stored(0, shape, dtype))
+                for name, shape in shapes.items()
+            }
         )
 
     def merged(self, other: Self) -> Self:
@@ -61,9 +70,24 @@ class Statistics(Pytree):
             }
         )
 
+    def is_finite(self) -> Array:
+        """For each member."""
+        ndim, values = self.count.value.ndim, (total.value for total in self._fields().values())
+        return reduce(
+            jnp.logical_and, (jnp.isfinite(x).all(tuple(range(ndim, x.ndim))) for x in values)
+        )
+
     def narrow(self) -> Array | None:
         """For data whose spread matters, where it is near the rounding of their mean."""
         return None
+
+    def warn_if_rounded(self, table: Table) -> None:
+        """Warn if the cast has lost the spread of rows that these are the statistics of."""
+        if table.is_rounded and not is_traced(self):
+            with np.errstate(over="ignore"):
+                narrow = jax.tree.map(np.asarray, self).narrow()
+            if narrow is not None:
+                table.warn_if_rounded(narrow)
 
 
 class Outcomes(Statistics):
@@ -151,17 +175,7 @@ class Moments(Statistics):
 
     @classmethod
     def _of_rows(cls, rows: Rows) -> Self:
-        def centred(w: Array, x: Array, pivot: Array) -> tuple[Array, Array]:
-            return w * (x - pivot), w * (x - pivot) * (x - pivot)
-
-        # The result is exact for any pivot. One near the mean leaves nothing to cancel.
-        count, total = rows.count_and_sum(lambda w, x: (w * x,))
-        pivot = lax.stop_gradient(share(total.value, count.value))
-        first, second = rows.sum(centred, pivot)
-        shift = share(first.value, count.value)
-        scatter = second.plus(-first.value * shift)
-        constant = scatter.value <= 16 * epsilon(shift) * second.value
-        return cls(count, Total.of(pivot).plus(shift), scatter.zeroed(constant))
+        return cls(*moments(rows))
 
     def merged(self, other: Self) -> Self:
         n, m, gap = self.count.value, other.count.value, other.mean.minus(self.mean)

@@ -1,10 +1,14 @@
 """Tails, quantiles and intervals of scalar distributions."""
 
 import abc
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from prmljax.core import constraints
@@ -12,8 +16,12 @@ from prmljax.core.batched import guarded, spoil
 from prmljax.core.distribution import Distribution
 from prmljax.core.inputs import Numbers, check
 from prmljax.numerics.elementary import divide, epsilon, nan_unless
+from prmljax.numerics.members import elementwise
+from prmljax.numerics.padding import Placement
 from prmljax.numerics.roots import first_integer
-from prmljax.numerics.tails import Tails
+from prmljax.numerics.tails import Tails, shapes_at_least
+
+T = TypeVar("T")
 
 
 class Univariate(Distribution):
@@ -43,27 +51,44 @@ class Univariate(Distribution):
         low, high = self._quantile(levels, levels[::-1])
         return low, high
 
+    def _shapes(self) -> tuple[np.ndarray, ...] | None:
+        """Those of the incomplete gamma or beta function in a concrete family's tails, if known."""
+        return None
+
+    def _solve(self, kernel: Callable[..., T], x: Array) -> T:
+        """`_at`. Concrete members compile nothing for small shapes unless they have one."""
+        place = Placement.of(self, x)
+        shapes = self._shapes() if place and place.on_host else None
+        if shapes is None:
+            return self._at(kernel, x)
+        with shapes_at_least(min(np.fmin.reduce(a, None, initial=np.inf) for a in shapes)):
+            return self._at(kernel, x)
+
+    def _tail(self, x: Numbers, upper: bool, log: bool) -> Array:
+        d, x = self._with_value(x)
+        return d._solve(partial(_tail, upper=upper, log=log), x)
+
     def cdf(self, x: Numbers) -> Array:
         """P(X ≤ x)."""
-        return _tail(*self._with_value(x), upper=False, log=False)
+        return self._tail(x, upper=False, log=False)
 
     def sf(self, x: Numbers) -> Array:
         """P(X > x)."""
-        return _tail(*self._with_value(x), upper=True, log=False)
+        return self._tail(x, upper=True, log=False)
 
     def log_cdf(self, x: Numbers) -> Array:
         """ln P(X ≤ x), also where the probability underflows."""
-        return _tail(*self._with_value(x), upper=False, log=True)
+        return self._tail(x, upper=False, log=True)
 
     def log_sf(self, x: Numbers) -> Array:
         """ln P(X > x), also where the probability underflows."""
-        return _tail(*self._with_value(x), upper=True, log=True)
+        return self._tail(x, upper=True, log=True)
 
     def quantile(self, p: Numbers) -> Array:
         """The least x with cdf(x) ≥ p."""
         d, p = self._with_value(p, "p")
         check("p", p, constraints.unit_interval)
-        return _quantile(d, p)
+        return d._solve(_quantile, p)
 
     def interval(self, mass: Numbers = 0.95) -> tuple[Array, Array]:
         """The central (low, high) that leaves (1 − mass) / 2 on each side."""
@@ -71,8 +96,8 @@ class Univariate(Distribution):
         check("mass", level, constraints.unit_interval)
         # A Python number is subtracted before the cast, which would cost 0.999999 two digits.
         if isinstance(mass, float):
-            return _interval(d, d._with_value(1 - mass)[1])
-        return _interval(d, 1 - jnp.asarray(level))
+            return d._solve(_interval, d._with_value(1 - mass)[1])
+        return d._solve(_interval, elementwise(jnp.subtract, np.ones((), level.dtype), level))
 
 
 class Symmetric(Univariate):
@@ -89,7 +114,7 @@ class Symmetric(Univariate):
         """The scale, from a constructor's scale, variance or precision."""
         if name == "scale":
             return value
-        return jnp.sqrt(value) if name == "variance" else 1 / jnp.sqrt(value)
+        return elementwise(jnp.sqrt if name == "variance" else _inverse_root, value)
 
     def _standardize(self, x: Array) -> Array:
         return divide(x - self.loc, self.scale)
@@ -134,6 +159,11 @@ class Counting(Univariate):
         high = jnp.ceil(d.mean * (1 + slack) + d.std * jnp.sqrt(p / q)) + 1
         top = jnp.minimum(jnp.finfo(p.dtype).max, d.support.high)
         return first_integer(reached, low, jnp.minimum(high, top))
+
+
+@jax.jit
+def _inverse_root(x: Array) -> Array:
+    return 1 / jnp.sqrt(x)
 
 
 def _checked(d: Univariate, x: Array, good: Array) -> tuple[Univariate, Array, Array]:

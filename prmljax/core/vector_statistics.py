@@ -4,18 +4,19 @@ import math
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from prmljax.core.batched import spoil
+from prmljax.core.moments import moments
 from prmljax.core.rows import Rows
 from prmljax.core.statistics import Statistics, pooled_mean
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import epsilon, share, trailing
 from prmljax.numerics.evidence import class_pooling_loss
-from prmljax.numerics.matrices import diagonal, outer, symmetric
+from prmljax.numerics.matrices import outer
 from prmljax.numerics.saddle import deviance
 from prmljax.numerics.simplex import multinomial_log_peak
-from prmljax.numerics.summation import MAX_GROUPS, Outer
+from prmljax.numerics.summation import MAX_GROUPS
 
 
 class ClassCounts(Statistics):
@@ -23,10 +24,6 @@ class ClassCounts(Statistics):
 
     counts: Total
     _ranks: ClassVar = {"counts": 1}
-
-    @classmethod
-    def of(cls, rows: Rows) -> Self:
-        return spoil(rows.ids_in_range(), rows.by_shard(cls._of_rows, cls.merged))
 
     @classmethod
     def _of_rows(cls, rows: Rows) -> Self:
@@ -40,10 +37,10 @@ class ClassCounts(Statistics):
             jnp.int32
         )
         weights = None if rows.weights is None else jnp.broadcast_to(rows.weights, x.shape).ravel()
-        flat = rows._replace(
-            columns=(x.ravel(),), weights=weights, ids=cells.ravel(), num_groups=size * members
-        )
-        (counts,) = flat.indexed().sum(lambda w, x: (w,))
+        real = None if rows.count is None else rows.count * math.prod(x.shape[1:])
+        flat = rows._replace(columns=(x.ravel(),), weights=weights, count=real)
+        flat = flat._replace(ids=cells.ravel(), num_groups=size * members)
+        (counts,) = flat.sum(lambda w, x: (w,))
         counts = Total(*(part.reshape(*batch, size) for part in counts))
         count = Total.of(counts.value.sum(-1)).plus(counts.error.sum(-1))
         return spoil(count.value >= 0, cls(count, counts))
@@ -89,18 +86,7 @@ class VectorMoments(Statistics):
 
     @classmethod
     def _of_rows(cls, rows: Rows) -> Self:
-        def centred(w: Array, x: Array, pivot: Array) -> tuple[Array, Outer]:
-            return w[..., None] * (x - pivot), Outer(w[..., None] * (x - pivot), x - pivot)
-
-        count, total = rows.count_and_sum(lambda w, x: (w[..., None] * x,))
-        pivot = lax.stop_gradient(share(total.value, count.value[..., None]))
-        first, second = rows.sum(centred, pivot)
-        shift = share(first.value, count.value[..., None])
-        second = Total(*map(symmetric, second))
-        scatter = second.plus(-outer(shift) * trailing(count.value, 2))
-        constant = first.value * shift >= (1 - 16 * epsilon(shift)) * diagonal(second.value)
-        scatter = scatter.zeroed(constant[..., None] | constant[..., None, :])
-        return cls(count, Total.of(pivot).plus(shift), scatter)
+        return cls(*moments(rows))
 
     def merged(self, other: Self) -> Self:
         n, m = self.count.value, other.count.value
@@ -114,4 +100,4 @@ class VectorMoments(Statistics):
 
     def narrow(self) -> Array:
         rounding = 64 * epsilon(self.mean.value) * self.mean.value
-        return diagonal(self.scatter.value) < self.count.value[..., None] * rounding**2
+        return self.scatter.value.diagonal(0, -2, -1) < self.count.value[..., None] * rounding**2

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Self, final
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
@@ -101,6 +102,9 @@ class Beta(Univariate, Centred):
 
     def _sample(self, key: Array) -> Array:
         return below_one(keep_positive(beta_draw(key, self.alpha, self.beta)[0]))
+
+    def _shapes(self) -> tuple[np.ndarray, ...]:
+        return np.asarray(self.alpha), np.asarray(self.beta)
 
     def _tails(self, x: Array) -> Tails:
         return beta_tails(self.alpha, self.beta, x, 1 - x)

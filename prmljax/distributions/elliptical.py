@@ -68,7 +68,8 @@ class Elliptical(Factored, Distribution):
         check("observed", mask, constraints.binary)
         shape = self._batch_of({"observed": mask}, [self.event_shape])
         common_shape(observed=shape, x=x.shape[:-1], distribution=self.batch_shape)
-        return d._partial_log_prob(x, mask)
+        given = (x, x.shape[:-1]), (mask, shape)
+        return d._each_member(type(d)._partial_log_prob, *given, light=True)
 
     def _log_prob(self, x: Array) -> Array:
         z = matrices.solve(self.scale_tril, x - self.loc)
@@ -109,7 +110,7 @@ class Elliptical(Factored, Distribution):
         chosen = self._coordinates(indices)
         if not chosen:
             raise ValueError("indices must name at least one coordinate")
-        return self._marginal(chosen)
+        return self._each_member(lambda d: d._marginal(chosen), light=True)
 
     def condition(self, indices: Numbers, values: Numbers) -> Self:
         """The distribution of the other coordinates, given `x[indices] = values` (PRML 2.96)."""
@@ -121,7 +122,9 @@ class Elliptical(Factored, Distribution):
         shape = self._batch_of({"values": given}, [(len(chosen),)])
         batch = common_shape(values=shape, distribution=self.batch_shape)
         d = self._astype(given.dtype)
-        return d._conditional(chosen, given) if chosen else d.broadcast_to(batch)
+        if not chosen:
+            return d.broadcast_to(batch)
+        return d._each_member(lambda d, x: d._conditional(chosen, x), (given, shape), light=True)
 
     @jax.jit(static_argnums=1)
     def _marginal(self, chosen: tuple[int, ...]) -> Self:

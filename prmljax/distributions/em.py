@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,19 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.constraints import nonnegative
-from prmljax.core.distribution import screened
+from prmljax.core.constraints import Each, nonnegative
 from prmljax.core.estimation import Estimable, Frozen, schema_of
 from prmljax.core.inputs import Numbers, as_array, check, check_key, is_traced, warn
 from prmljax.core.iteration import iterate
 from prmljax.core.result import Result
-from prmljax.core.rows import Rows
+from prmljax.core.rows import Rows, Schema
+from prmljax.core.weighted import Weighted
 from prmljax.distributions.independent import Independent
 from prmljax.distributions.mixture import Mixture
-from prmljax.distributions.seeding import first_responsibilities, typical
+from prmljax.distributions.seeding import Seeds, typical
 from prmljax.distributions.von_mises import VonMises
 from prmljax.numerics.elementary import trailing
-from prmljax.numerics.fixed_point import choose, fixed_point
+from prmljax.numerics.fixed_point import choose, fixed_point, known_value
+from prmljax.numerics.padding import padded_size
 from prmljax.numerics.simplex import shares
 
 _FLOOR = 1e-5  # the least scale of a component, over the typical spread of the data
@@ -34,6 +36,8 @@ class _Data(NamedTuple):
     weights: Array
     """They sum to 1."""
     floor: Array
+    count: Array | None
+    """How many rows are real, if padding follows them."""
 
 
 class _State(NamedTuple):
@@ -54,7 +58,7 @@ def _with_base(components: Any, new: Estimable) -> Any:
 
 
 def _maximize(
-    mixture: Mixture, data: _Data, responsibilities: Array, frozen: Frozen, warm: bool = True
+    mixture: Mixture, data: _Data, responsibilities: Array, frozen: Frozen, warm: Array
 ) -> tuple[Mixture, Array]:
     """The M step, and which components have collapsed. One with no estimate stays as it was."""
     old, mass = _base(mixture.components), responsibilities * data.weights[:, None]
@@ -65,7 +69,9 @@ def _maximize(
     columns = old._parts(mixture._beside(data.x))
     schema = schema_of(old.support) if len(columns) > 1 else old._schema
     schema = schema._replace(columns=schema.columns[: len(columns)], relation=None)
-    rows = Rows(columns, trailing(mass, len(old.batch_shape) - 1), None, schema, False, None)
+    rows = Rows(
+        columns, trailing(mass, len(old.batch_shape) - 1), None, schema, False, None, data.count
+    )
     new, collapsed = old._refit(rows, own, data.floor, warm)
     new = old._holding(own, new)
     usable = new._valid() & trailing(mass.sum(0) > 0, len(old.batch_shape) - 1)
@@ -74,25 +80,39 @@ def _maximize(
     return Mixture._of(weights=weights, components=components), collapsed
 
 
-def _expect(mixture: Mixture, collapsed: Array, data: _Data) -> _State:
-    return _State(mixture, collapsed, *mixture._posterior(data.x))
-
-
 def _run(
-    mixture: Mixture, data: _Data, frozen: Frozen, steps: int, tol: Array, progress: bool
+    mixture: Mixture,
+    first: Array | None,
+    data: _Data,
+    frozen: Frozen,
+    steps: int,
+    tol: Array,
+    progress: bool,
 ) -> Result:
-    """`value` is the mixture, and which of its components have collapsed. It has no derivative."""
+    """EM from the `first` responsibilities, or without them from the mixture.
 
-    def step(old: _State) -> tuple[_State, Array, Array]:
-        new = _expect(*_maximize(old.mixture, data, old.responsibilities, frozen), data)
+    `value` is the mixture, and which of its components have collapsed. It has no derivative.
+    """
+
+    def step(old: _State, started: Array) -> tuple[_State, Array, Array]:
+        def maximize(warm: Array) -> tuple[Mixture, Array]:
+            return _maximize(old.mixture, data, old.responsibilities, frozen, warm)
+
+        if first is None:
+            found = lax.cond(started, lambda: maximize(np.True_), lambda: old[:2])
+        else:
+            found = maximize(started)
+        new = _State(found[0], found[1] & started, *found[0]._posterior(data.x, data.count))
         # The gain is summed row by row. The change in the responsibilities is a lower bound on
         # it, which unlike the gain itself is not lost in the rounding of ln p(x).
         gain = (data.weights * (new.log_prob - old.log_prob)).sum()
         change = (jnp.sqrt(new.responsibilities) - jnp.sqrt(old.responsibilities)) ** 2
-        gain = jnp.maximum(gain, (data.weights * change.sum(1)).sum())
+        gain = jnp.maximum(gain, (data.weights[:, None] * change).sum())
         return new, -(data.weights * new.log_prob).sum(), gain < tol
 
-    start = _expect(mixture, jnp.zeros_like(mixture.weights, bool), data)
+    unknown = jnp.zeros_like(data.weights)
+    each = unknown[:, None] * mixture.weights if first is None else first
+    start = _State(mixture, jnp.zeros_like(mixture.weights, bool), unknown, each)
     result = iterate(step, start, steps, progress, mixture._dtype)
     return result._replace(value=result.value[:2])
 
@@ -103,54 +123,62 @@ def _step(frozen: Frozen, mixture: Mixture, params: tuple[Mixture, _Data]) -> Mi
     own = frozen & _base(given.components)._constraints().keys()
     held = _base(given.components)._holding(own, _base(mixture.components))
     components = given.components if "components" in frozen else _with_base(given.components, held)
-    return _maximize(given._replace(components=components), data, responsibilities, frozen)[0]
+    start = given._replace(components=components)
+    return _maximize(start, data, responsibilities, frozen, np.True_)[0]
 
 
 def _differentiable(found: Mixture, given: Mixture, data: _Data, frozen: Frozen) -> Mixture:
     return fixed_point(partial(_step, frozen), found, (given, data))
 
 
-def _prepare(mixture: Mixture, x: Any, weights: Array) -> _Data:
-    x, weights = screened(x, weights)
-    floor = _FLOOR * typical(mixture._parts(x)[0], weights)[1]
-    return _Data(x, weights / weights.sum(), floor)
+def _loss(at: tuple[Mixture, _Data]) -> Array:
+    mixture, data = at
+    return -(data.weights * mixture._posterior(data.x)[0]).sum()
+
+
+# The preparation and the seeds have programs of their own, which any number of components share.
+@jax.jit
+def _prepare(rows: Weighted) -> _Data:
+    columns, weights, count = rows.screened()
+    floor = _FLOOR * typical(columns[0], weights, count)[1]
+    return _Data(columns if len(columns) > 1 else columns[0], weights / weights.sum(), floor, count)
 
 
 @jax.jit(static_argnames=("frozen", "steps", "progress"))
 def _em(
-    mixture: Mixture, x: Any, weights: Array, frozen: Frozen, steps: int, tol: Array, progress: bool
+    mixture: Mixture, data: _Data, frozen: Frozen, steps: int, tol: Array, progress: bool
 ) -> tuple[Result, Array]:
-    data, mixture = _prepare(mixture, x, weights), mixture._spoiled(mixture._valid())
-    result = _run(*lax.stop_gradient((mixture, data)), frozen, steps, tol, progress)
+    mixture = mixture._spoiled(mixture._valid())
+    start, fixed = lax.stop_gradient((mixture, data))
+    result = _run(start, None, fixed, frozen, steps, tol, progress)
     found, collapsed = result.value
     found = _differentiable(found, mixture, data, frozen)
-    loss = -(data.weights * found._posterior(data.x)[0]).sum()
+    loss = known_value(_loss, result.loss, (found, data))
     return result._replace(value=found._spoiled(jnp.isfinite(loss)), loss=loss), collapsed
 
 
-@jax.jit(static_argnames=("frozen", "restarts", "steps"))
-def _restarted(
-    template: Mixture,
-    x: Any,
-    weights: Array,
-    key: Array,
-    frozen: Frozen,
-    restarts: int,
-    steps: int,
-    tol: Array,
-) -> tuple[Result, Array]:
-    given = _prepare(template, x, weights)
-    blank, data = lax.stop_gradient((template, given))
-    parts = blank._parts(data.x)
-    parts = VonMises._point(*parts) if isinstance(_base(blank.components), VonMises) else parts
+@jax.jit(static_argnames=("angles", "restarts", "capacity"))
+def _seeded(
+    data: _Data, key: Array, components: int, angles: bool, restarts: int, capacity: int
+) -> Seeds:
+    x, weights, _, count = lax.stop_gradient(data)
+    parts = VonMises._point(x) if angles else jax.tree.leaves(x)
     features = jnp.concatenate([part.reshape(len(part), -1) for part in parts], 1)
+    return Seeds.of(jax.random.split(key, restarts), features, weights, count, components, capacity)
 
-    def run(key: Array, squash: Array) -> Result:
-        first = first_responsibilities(key, features, data.weights, len(blank.weights), squash)
-        start = _maximize(blank, data, first, frozen, warm=False)[0]
-        return _run(start, data, frozen, steps, tol, False)
 
-    runs = jax.vmap(run)(jax.random.split(key, restarts), np.arange(restarts) % 2 == 1)
+@jax.jit(static_argnames=("frozen", "steps"))
+def _restarted(
+    template: Mixture, given: _Data, seeds: Seeds, frozen: Frozen, steps: int, tol: Array
+) -> tuple[Result, Array]:
+    blank, data = lax.stop_gradient((template, given))
+
+    def run(number: Array) -> Result:
+        first = seeds.responsibilities(number, len(blank.weights))
+        return _run(blank, first, data, frozen, steps, tol, False)
+
+    # One after another: side by side, all would take as many steps as the slowest.
+    runs = lax.map(run, jnp.arange(len(seeds.centres), dtype=jnp.int32))
     # A collapsed run has the greatest likelihood, so it counts only if all have collapsed.
     best = jnp.lexsort((runs.loss, runs.value[1].any(1), jnp.isnan(runs.loss)))[0]
     result = jax.tree.map(lambda x: x[best], runs)
@@ -160,20 +188,21 @@ def _restarted(
 
 
 def _read(
-    mixture: Mixture, x: Numbers, weights: Numbers, missing: str, tol: float
-) -> tuple[Mixture, Any, Any]:
+    mixture: Mixture, x: Numbers, weights: Numbers, missing: str, tol: float, key: Any = None
+) -> tuple[Mixture, _Data]:
     check("tol", as_array("tol", tol), nonnegative)
-    mixture, x, checked = mixture._with_rows(x, weights, missing)
-    base, parts = _base(mixture.components), mixture._parts(x)
-    if not is_traced(x, checked):
-        used = np.asarray(checked) > 0
+    mixture, table, frequencies = mixture._with_rows(x, weights, missing)
+    if not is_traced(table.arrays):
         # An estimator may need more than the support: a Gamma has no estimate from a 0.
-        for (name, rule), part in zip(base._schema.columns, parts, strict=False):
-            check(name, np.asarray(part) if used.all() else np.asarray(part)[used], rule)
-        if used.sum() < len(mixture.weights):
-            counts = f"{used.sum()} rows of positive weight for {len(mixture.weights)} components"
+        base = _base(mixture.components)
+        axes, rules = len(base.batch_shape) - 1, base._schema.columns[: len(table.columns)]
+        schema = Schema(tuple((name, Each(rule, axes) if axes else rule) for name, rule in rules))
+        replace(table, schema=schema).verify_rows()
+        used = len(table) if frequencies is None else np.count_nonzero(frequencies)
+        if used < len(mixture.weights):
+            counts = f"{used} rows of positive weight for {len(mixture.weights)} components"
             raise ValueError(f"there are fewer rows than components: {counts}")
-    return mixture, x, checked
+    return mixture, _prepare(Weighted.of(table, frequencies, mixture, key))
 
 
 def _warn_if_collapsed(collapsed: Array) -> None:
@@ -270,8 +299,10 @@ def fit_mixture(
     base = base.broadcast_to((num_components, *extra))
     components = Independent(base, len(extra)) if extra else base
     template = Mixture(np.full(num_components, 1 / num_components, base._dtype), components)
-    settings = key, frozen, int(restarts), int(steps), tol
-    result, collapsed = _restarted(*_read(template, x, weights, missing, tol), *settings)
+    template, data = _read(template, x, weights, missing, tol, key)
+    capacity = max(padded_size(num_components, cheap=0), 8)
+    seeds = _seeded(data, key, int(num_components), family is VonMises, int(restarts), capacity)
+    result, collapsed = _restarted(template, data, seeds, frozen, int(steps), tol)
     _warn_if_collapsed(collapsed)
     if not is_traced(result):
         last = np.asarray(result.history)[: int(result.steps)][-11:]

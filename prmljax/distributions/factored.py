@@ -1,5 +1,7 @@
 """Families whose matrix parameter is stored as its Cholesky factor."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from prmljax.core.constraints import (
 )
 from prmljax.core.inputs import Numbers, as_floats, check, exactly_one
 from prmljax.numerics.matrices import cholesky, cholesky_of_inverse, half_log_det
+from prmljax.numerics.members import map_members
 
 
 def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Numbers) -> Array:
@@ -26,10 +29,13 @@ def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Number
     array = as_floats({name: matrix} | others, *dtypes)[0]
     rule: Constraint = lower_cholesky if name == "scale_tril" else positive_definite
     check(name, array, rule, matrix)
-    return array if name == "scale_tril" else _factorize(array, name == "precision")
+    if name == "scale_tril":
+        return array
+    kernel = partial(_factorize, inverse=name == "precision")
+    return map_members(kernel, (array, array.shape[:-2]), light=True)
 
 
-@jax.jit(static_argnums=1)
+@jax.jit(static_argnames="inverse")
 def _factorize(matrix: Array, inverse: bool) -> Array:
     return (cholesky_of_inverse if inverse else cholesky)(matrix, is_symmetric(matrix))
 

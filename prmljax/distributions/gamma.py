@@ -3,6 +3,7 @@
 from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
@@ -88,6 +89,9 @@ class Gamma(Univariate, Centred):
 
     def _sample(self, key: Array) -> Array:
         return gamma_draw(key, self.concentration, self.rate)
+
+    def _shapes(self) -> tuple[np.ndarray, ...]:
+        return (np.asarray(self.concentration),)
 
     def _tails(self, x: Array) -> Tails:
         return gamma_tails(self.concentration, self.rate * x, log_m=jnp.log(self.rate) + log(x))

@@ -48,6 +48,12 @@ class Independent(Distribution):
     def support(self) -> Any:
         return self.base._whole([Each(s, self.ndims) for s in self.base._parts(self.base.support)])
 
+    def _is_separable(self) -> bool:
+        return self.base._is_separable()
+
+    def _pads_draws(self) -> bool:
+        return self.base._pads_draws()
+
     def _valid(self) -> Array:
         return self.base._valid().all(self._axes)
 

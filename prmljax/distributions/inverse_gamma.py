@@ -3,6 +3,7 @@
 from typing import Any, Self, final
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
@@ -83,6 +84,9 @@ class InverseGamma(Univariate, Centred):
 
     def _sample(self, key: Array) -> Array:
         return keep_positive(self._at_offset(gamma_offset_draw(key, self.concentration)))
+
+    def _shapes(self) -> tuple[np.ndarray, ...]:
+        return (np.asarray(self.concentration),)
 
     def _tails(self, x: Array) -> Tails:
         a, b = self.concentration, self.scale

@@ -18,6 +18,7 @@ from prmljax.distributions.von_mises import VonMises
 from prmljax.numerics.blocks import map_blocks
 from prmljax.numerics.elementary import epsilon, log, trailing
 from prmljax.numerics.matrices import outer
+from prmljax.numerics.padding import stored
 from prmljax.numerics.quantiles import log_levels, miss
 from prmljax.numerics.roots import bracketed, implicit
 from prmljax.numerics.sharding import map_rows
@@ -73,7 +74,7 @@ class Mixture(Univariate):
                 f"{components.batch_shape}, whose last axis must have that length"
             )
         shape = common_shape(weights=given.shape, components=components.batch_shape)
-        self.weights = jnp.broadcast_to(given, shape)
+        self.weights = stored(given, shape)
         self.components = components._astype(given.dtype).broadcast_to(shape)
 
     @classmethod
@@ -103,7 +104,7 @@ class Mixture(Univariate):
             key: Seeds the starts.
             weights: A non-negative frequency for each row.
             missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
-            restarts: The number of starts, which run side by side.
+            restarts: The number of starts.
             steps: As for `pj.em`.
             tol: As for `pj.em`.
             **fixed: The components' parameters to hold, such as `df=4`.
@@ -129,6 +130,12 @@ class Mixture(Univariate):
     def _value_dtype(self) -> Any:
         return self.components._value_dtype
 
+    def _is_separable(self) -> bool:
+        return self.components._is_separable()
+
+    def _pads_draws(self) -> bool:
+        return self.components._pads_draws()
+
     def _valid(self) -> Array:
         return super()._valid() & self.components._valid().all(-1)
 
@@ -140,8 +147,8 @@ class Mixture(Univariate):
         pairs = zip(self._parts(x), self._parts(self.event_shape), strict=True)
         return self._whole([jnp.expand_dims(part, -1 - len(event)) for part, event in pairs])
 
-    def _posterior(self, x: Any) -> tuple[Array, Array]:
-        """ln p(x) and the responsibilities. Many rows are taken a block at a time."""
+    def _posterior(self, x: Any, count: Array | None = None) -> tuple[Array, Array]:
+        """ln p(x) and the responsibilities. Many rows are taken in blocks, up to `count`."""
         events = self._parts(self.event_shape)
         leads = {p.shape[: p.ndim - len(e)] for p, e in zip(self._parts(x), events, strict=True)}
         lead = leads.pop()
@@ -149,8 +156,12 @@ class Mixture(Univariate):
             return self._block_posterior(x)
         width = math.prod(common_shape(x=(*lead[1:], 1), weights=self.weights.shape))
         width *= math.prod(events[-1])
-        # Not a bound method, which JAX's caches would compare by its traced arrays.
-        return map_rows(lambda x, d: map_blocks(lambda x: d._block_posterior(x), x, width), x, self)
+
+        def local(x: Any, d: Self, count: Array | None) -> tuple[Array, Array]:
+            # Not a bound method, which JAX's caches would compare by its traced arrays.
+            return map_blocks(lambda x: d._block_posterior(x), x, width, count)
+
+        return map_rows(local, x, self, count)
 
     def _block_posterior(self, x: Any) -> tuple[Array, Array]:
         prior = log(shares(self.weights))
@@ -164,7 +175,8 @@ class Mixture(Univariate):
 
     def responsibilities(self, x: Numbers) -> Array:
         """p(k | x) (PRML 2.192), with k on the last axis. NaN where p(x) is 0."""
-        return _responsibilities(*self._with_value(x))
+        d, x = self._with_value(x)
+        return d._at(_responsibilities, x, light=True)
 
     def _average(self, values: Array) -> Array:
         weights = trailing(shares(self.weights), values.ndim - self.weights.ndim)

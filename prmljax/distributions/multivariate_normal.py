@@ -14,8 +14,8 @@ from prmljax.core.estimation import Frozen, least_scale
 from prmljax.core.exponential_family import Arrays
 from prmljax.core.flatten import jacobian
 from prmljax.core.inputs import Numbers, Shape, parameters
+from prmljax.core.moments import centred_moments
 from prmljax.core.rows import Rows
-from prmljax.core.vector_statistics import VectorMoments
 from prmljax.distributions.elliptical import Elliptical
 from prmljax.numerics import matrices
 from prmljax.numerics.elementary import (
@@ -143,9 +143,8 @@ class MultivariateNormal(Elliptical, Centred):
         return (self.loc,), (self.covariance,)
 
     def _summary(self, rows: Rows) -> tuple[Array, Arrays, Arrays]:
-        found = VectorMoments._of_rows(rows)
-        count = found.count.value
-        return count, (found.mean.value,), (share(found.scatter.value, trailing(count, 2)),)
+        count, mean, scatter = (total.value for total in centred_moments(rows))
+        return count, (mean,), (share(scatter, trailing(count, 2)),)
 
     def _about_loc(self, mean: Array, covariance: Array, frozen: Frozen) -> Array:
         return covariance + matrices.outer(mean - self.loc) if "loc" in frozen else covariance
@@ -157,7 +156,7 @@ class MultivariateNormal(Elliptical, Centred):
         factor = nan_unless(trailing(matrices.has_full_rank(factor), 2), factor)
         return self._unchecked(loc=centre[0], scale_tril=factor)
 
-    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
         _, (mean,), (covariance,) = self._summary(rows)
         return self._floored(mean, covariance, frozen, floor)
 

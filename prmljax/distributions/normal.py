@@ -125,7 +125,7 @@ class Normal(Symmetric, Centred):
         offset = centre[0] - self.loc if "loc" in frozen else 0
         return self._unchecked(loc=centre[0], scale=sqrt(spread[0] + offset**2))
 
-    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
         new = self._estimate(rows, frozen).value
         least = least_scale(floor, new.loc)
         collapsed = (new.scale < least) & ("scale" not in frozen)

@@ -7,7 +7,7 @@ posterior mean's relative change, and in the score for A the terms linear in δ 
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from prmljax.core.averages import Range, falling_step, means
 from prmljax.core.estimation import Estimate, if_finite
 from prmljax.core.rows import Rows
 from prmljax.numerics.elementary import divide, epsilon, log, share, trailing
+from prmljax.numerics.evidence import peak_growth
 from prmljax.numerics.fixed_point import settle
 from prmljax.numerics.matrices import sum_last
 from prmljax.numerics.saddle import deviance, digamma_lag
@@ -42,27 +43,38 @@ def _joined(parts: tuple[Array, ...]) -> Array:
     return parts[0] if len(parts) == 1 else jnp.stack(parts, -1)
 
 
-def _terms(split: Split, *at: Array) -> tuple[Array, ...]:
-    """For each class, the parts of the score and their slopes in ln A. Then the same for A."""
-    counts, alpha = split(*at[:-1]), at[-1]
-    vector = len(counts) == 1  # two numbers stay apart, since a short last axis is slow
-    total, n = sum_last(alpha), sum_last(counts[0]) if vector else counts[0] + counts[1]
-    whole, trials = (total[..., None], n[..., None]) if vector else (total, n)
-    inverse = divide(1.0, whole + trials)
+def _terms(split: Split, with_penalty: bool, *at: Array) -> tuple[Array]:
+    """Seven parts of the score and of its slope in ln A, for each class and then for A itself.
 
-    def lag(a: Array, x: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda a: digamma_lag(a, x), (a,), (a,))
+    An eighth may follow: the class's part in `dirichlet_penalty`, from which A's is taken.
 
-    def one(a: Array, x: Array) -> tuple[Array, ...]:
-        ratio = divide(whole, a) * inverse
-        change, growth = (x * divide(whole, a) - trials) * inverse, (a + x) * ratio
-        loss = deviance(jnp.ones_like(change), growth, change)
-        log_growth = jnp.where(change < 1, change - loss, jnp.log(growth))
-        drift = -divide(change, growth) * (whole * inverse)  # the slope of `log_growth`
-        return log_growth, drift, loss, drift * change, divide(x, a + x), *lag(a, x)
+    They are one array, so that each step is one kernel. The classes come first while it is
+    worked on, since a short last axis is slow.
+    """
+    parts, alpha = split(*at[:-1]), at[-1]
+    counts = (
+        jnp.moveaxis(parts[0], -1, 0)
+        if len(parts) == 1
+        else jnp.stack(jnp.broadcast_arrays(*parts))
+    )
+    alpha = jnp.moveaxis(lax.broadcast_to_rank(alpha, counts.ndim), -1, 0)
+    total, n = (
+        sum_last(jnp.moveaxis(alpha, 0, -1))[None],
+        sum_last(jnp.moveaxis(counts, 0, -1))[None],
+    )
+    a, x = jnp.concatenate([alpha, total]), jnp.concatenate([counts, n])
 
-    each = map(one, [alpha] if vector else jnp.unstack(alpha, axis=-1), counts)
-    return *(x for kind in zip(*each, strict=True) for x in kind), *lag(total, n)
+    inverse, ratio = divide(1.0, total + n), divide(total, a)
+    change, growth = (x * ratio - n) * inverse, (a + x) * (ratio * inverse)
+    loss = deviance(jnp.ones_like(change), growth, change)
+    log_growth = jnp.where(change < 1, change - loss, jnp.log(growth))
+    drift = -divide(change, growth) * (total * inverse)  # the slope of `log_growth`
+    lags = jax.jvp(lambda a: digamma_lag(a, x), (a,), (a,))
+    each = [log_growth, drift, loss, drift * change, divide(x, a + x), *lags]
+    if with_penalty:
+        pooling = a * loss + deviance(x, (a + x) * (n * inverse), -a * change)
+        each.append(peak_growth(a, x) + pooling)
+    return (jnp.moveaxis(jnp.concatenate(each), 0, -1),)
 
 
 class Problem(NamedTuple):
@@ -107,12 +119,20 @@ class Problem(NamedTuple):
 
 def newton_step(split: Split, log_alpha: Array, problem: Problem) -> Array:
     """A Newton step in ln A at fixed proportions, and then one in the proportions."""
+    return step_and_penalty(split, log_alpha, problem, False)[0]
+
+
+def step_and_penalty(
+    split: Split, log_alpha: Array, problem: Problem, with_penalty: bool = True
+) -> tuple[Array, Any]:
+    """`newton_step`, and from the same pass the rows' total `dirichlet_penalty` before it."""
     alpha = jnp.exp(log_alpha)
-    *each, own, own_slope = means(problem.rows, partial(_terms, split), *problem.known, alpha)[1]
-    width = len(each) // 7
-    log_growth, drift, loss, loss_slope, filled, lag, lag_slope = (
-        _joined(tuple(each[i : i + width])) for i in range(0, len(each), width)
-    )
+    term = partial(_terms, split, with_penalty)
+    count, (found,) = means(problem.rows, term, *problem.known, alpha)
+    found = jnp.moveaxis(found.reshape(*found.shape[:-1], 7 + with_penalty, -1), -2, 0)
+    log_growth, drift, loss, loss_slope, filled, lag, lag_slope = found[:7, ..., :-1]
+    own, own_slope = found[5:7, ..., -1]
+    penalty = count * (found[7, ..., :-1].sum(-1) - found[7, ..., -1]) if with_penalty else None
 
     # The score in ln A is A (gain − cost).
     probs, log_total = shares(alpha), jnp.log(alpha.sum(-1))
@@ -125,7 +145,7 @@ def newton_step(split: Split, log_alpha: Array, problem: Problem) -> Array:
     reach = jnp.where(problem.seen, share(jnp.ones_like(score), filled - lag_slope), 0)
     level = divide((probs * reach * score).sum(-1), (probs * reach).sum(-1))
     moved = probs * jnp.exp(((score - level[..., None]) * reach).clip(-1, 1))
-    return jnp.log(shares(moved)) + target[..., None]
+    return jnp.log(shares(moved)) + target[..., None], penalty
 
 
 def best_concentration(split: Split, rows: Rows, known: tuple[Array, ...]) -> Estimate:

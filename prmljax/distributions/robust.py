@@ -164,19 +164,24 @@ class ScaleMixture(Estimable):
             found = found._replace(factor=nan_unless(trailing(apart, 2), found.factor))
         return Estimate(self._from_vector(found), count, converged)
 
-    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: bool) -> tuple[Self, Array]:
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
         given = self._as_vector()
         floor = floor if self._rank else floor[..., None]
-        if warm:
+
+        def from_given() -> Parameters:
             old = _Point(1 / given.df, given.loc, given.factor)
             old = old._replace(xi=jnp.maximum(old.xi, old.least_xi))
             new = _parameters(_update(frozen, old, (rows, given)), given, frozen)
             if "df" not in frozen:  # unlike the rest of the step, Newton's may lose likelihood
                 better = _mean_log_likelihood(new, rows) - _mean_log_likelihood(given, rows)
                 new = new._replace(df=jnp.where(better > -8 * epsilon(better), new.df, given.df))
-        else:
+            return new
+
+        def afresh() -> Parameters:
             start = _start(given, *_gaussian(given, rows, frozen)[1:], frozen)
-            new = _parameters(start, given, frozen)
+            return _parameters(start, given, frozen)
+
+        new = jax.lax.cond(warm, from_given, afresh)
         lack = jnp.maximum(least_scale(floor, new.loc) - matrices.diagonal(new.factor), 0)
         factor = new.factor + lack[..., None] * matrices.identity_like(new.factor)
         collapsed = (lack > 0).any(-1) & (not _holds_scale(frozen))

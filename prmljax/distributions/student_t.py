@@ -4,6 +4,7 @@ from typing import Self, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.core.batched import guarded, parameter
@@ -93,6 +94,9 @@ class StudentT(Symmetric, robust.ScaleMixture):
         first, second = jax.random.split(key)
         gaussian = self.scale * jax.random.normal(first, self.batch_shape, self._dtype)
         return mixture_draw(second, self.df, self.loc, gaussian)
+
+    def _shapes(self) -> tuple[np.ndarray, ...]:
+        return (np.asarray(self.df) / 2,)
 
     def _tails(self, x: Array) -> Tails:
         return student_tails(self.df, self._standardize(x))

@@ -9,9 +9,10 @@ from jax import Array
 
 from prmljax.core.averages import means
 from prmljax.core.constraints import Composition, Each, count
-from prmljax.core.estimation import Estimable
-from prmljax.core.inputs import Numbers, as_array, cast
+from prmljax.core.estimation import Estimable, on_rows
+from prmljax.core.inputs import Numbers, as_array
 from prmljax.core.rows import Rows, Schema
+from prmljax.numerics.padding import Placement, stored
 
 SUCCESSES = Schema(
     (("x", count), ("total_count", count)), ("at most total_count", lambda x, n: x <= n)
@@ -50,6 +51,7 @@ class Totalled(Estimable):
         """
         template, frozen = cls._template(x, fixed)
         counts = as_array("x", x)
+        counts = place.view(counts) if (place := Placement.of(counts)) else counts
         if total_count is None and not cls._rank:
             raise TypeError(f"{cls.__name__}.fit needs total_count, the number of trials")
         given = counts.sum(-1) if total_count is None else as_array("total_count", total_count)
@@ -57,16 +59,17 @@ class Totalled(Estimable):
         if 0 < given.ndim < len(lead) and given.shape == lead[-given.ndim :]:
             column = (jnp if isinstance(given, Array) else np).broadcast_to(given, lead)
         options = {"groups": groups, "num_groups": num_groups, "missing": missing}
-        d, rows = template._fit((x, column), frozen, weights=weights, **options)
+        table = template._read((x, column), weights=weights, **options)
+        d = template._fit(table, frozen)
         if total_count is None or (given.ndim and groups is not None):
-            return d._replace(total_count=_mean_total(rows))
-        total = cast(given, d._dtype) if column is not given else rows.columns[1]
+            return d._replace(total_count=on_rows(_mean_total, table))
+        total = given if column is not given else table.columns[1]
         d = d.broadcast_to(np.broadcast_shapes(d.batch_shape, total.shape))
-        return d._replace(total_count=jnp.broadcast_to(total, d.batch_shape))
+        return d._replace(total_count=stored(total, d.batch_shape, d._dtype))
 
 
 @jax.jit
 def _mean_total(rows: Rows) -> Array:
-    rows = jax.lax.stop_gradient(rows).indexed()
+    rows = jax.lax.stop_gradient(rows)
     (rough,) = means(rows, lambda x, n: (n,))[1]
     return jnp.round(rough + means(rows, lambda x, n, rough: (n - rough,), rough)[1][0])

@@ -1,5 +1,6 @@
 """The prior that the data themselves favour (PRML 3.5)."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +27,8 @@ from prmljax.distributions.inverse_gamma import InverseGamma
 from prmljax.fitting.minimize import fit
 from prmljax.fitting.unconstrain import unconstrain
 from prmljax.numerics.elementary import share
-from prmljax.numerics.fixed_point import fixed_point
+from prmljax.numerics.fixed_point import fixed_point, known_value
+from prmljax.numerics.padding import Placement, padded_size
 
 _COUNTS = Each(nonnegative)
 _VAGUE = {"alpha": 0.5, "beta": 0.5, "concentration": 0.5, "rate": 0, "count": 0, "df": 0}
@@ -51,7 +53,7 @@ def _learn(model: ConjugateModel, steps: int, frozen: Sequence[str], progress: b
     seen = (model.count > 0).sum().astype(model._dtype)
 
     def loss(prior: Any) -> jax.Array:
-        return -model.with_prior(prior).log_evidence().sum() / seen
+        return _total_loss((model, prior)) / seen
 
     result = fit(loss, _start(model, frozen), None, steps, frozen, progress)
     return result._replace(loss=result.loss * seen, history=result.history * seen)
@@ -62,14 +64,16 @@ def _as_given(*counts: Array) -> tuple[Array, ...]:
 
 
 @jax.jit(static_argnames=("steps", "progress"))
-def _learn_chances(model: ChanceModel | ClassModel, steps: int, progress: bool) -> Result:
+def _learn_chances(
+    model: ChanceModel | ClassModel, members: Array | None, steps: int, progress: bool
+) -> Result:
     """A Beta or a Dirichlet by Newton's method, as the members' counts are rows of a compound."""
     rule: Constraint
     if isinstance(model, ChanceModel):
         columns, rule = [x.ravel() for x in model._counts()], nonnegative
     else:
         columns, rule = [model._stats.counts.value.reshape(-1, model._dim)], _COUNTS
-    rows = Rows(tuple(columns), None, None, schema_of((rule,) * len(columns)), False, None)
+    rows = Rows(tuple(columns), None, None, schema_of((rule,) * len(columns)), False, None, members)
     problem, _, start = polya.Problem.of(_as_given, rows, ())
     update, fixed = partial(polya.newton_step, _as_given), lax.stop_gradient((model, problem))
 
@@ -79,14 +83,31 @@ def _learn_chances(model: ChanceModel | ClassModel, steps: int, progress: bool) 
             return Beta._of(alpha=alpha[0], beta=alpha[1])
         return Dirichlet._of(concentration=alpha)
 
-    def step(old: Array) -> tuple[Array, Array, Array]:
-        new = update(old, fixed[1])
-        loss = -fixed[0].with_prior(prior(new)).log_evidence().sum()
-        return new, lax.stop_gradient(loss), ~fixed[1].moving(new, old)
+    def step(state: tuple, _: Array) -> tuple[tuple, Array, Array]:
+        old, new = state
+        proposed, penalty = polya.step_and_penalty(_as_given, new, fixed[1])
+        return (new, proposed), penalty - ceiling, ~fixed[1].moving(new, old)
 
-    result = iterate(step, start, steps, progress, model._dtype)
-    best = prior(fixed_point(update, result.value, problem))
-    return result._replace(value=best, loss=-model.with_prior(best).log_evidence().sum())
+    ceiling = fixed[0]._log_likelihood().sum()
+    result = iterate(step, (start, start), steps, progress, model._dtype)
+    best = prior(fixed_point(update, result.value[0], problem))
+    return result._replace(value=best, loss=known_value(_total_loss, result.loss, (model, best)))
+
+
+def _total_loss(at: tuple[ConjugateModel, Any]) -> Array:
+    return -at[0].with_prior(at[1]).log_evidence().sum()
+
+
+def _padded(model: ConjugateModel) -> tuple[Any, Any]:
+    """A concrete model with members that have no data, and so no evidence; and its own number."""
+    place, batch = Placement.of(model), model.batch_shape
+    if place is None:
+        return model, None
+    members = math.prod(batch)
+    size = padded_size(members, max(x.size for x in jax.tree.leaves(model)) // members)
+    stats = place.padded(model._stats, batch, size, "zeros")
+    rest = place.padded(model._replace(_stats=None), batch, size)
+    return place.put(rest._replace(_stats=stats)), np.int32(members)
 
 
 def empirical_bayes(
@@ -110,6 +131,7 @@ def empirical_bayes(
     members = int((np.asarray(model.count) != 0).sum()) if concrete else model.count.size
     if members < 2:
         raise ValueError(f"learning a prior needs two members with data, but there are {members}")
+    model, real = _padded(model)
     if isinstance(model, ChanceModel | ClassModel) and not frozen:
-        return _learn_chances(model, steps, progress)
+        return _learn_chances(model, real, steps, progress)
     return _learn(model, steps, frozen, progress)

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from prmljax.core.distribution import Distribution, screened
+from prmljax.core.distribution import Distribution
 from prmljax.core.exponential_family import ExponentialFamily
 from prmljax.core.inputs import Numbers, check_key
 from prmljax.core.result import Result
 from prmljax.core.univariate import Symmetric
+from prmljax.core.weighted import Weighted
 from prmljax.distributions.elliptical import Elliptical
 from prmljax.distributions.normal_gamma import NormalGamma
 from prmljax.distributions.normal_wishart import MeanAndMatrix
-from prmljax.fitting.descent import Problem, descend
 from prmljax.fitting.unconstrain import Leaf, Raw, leaves_of, unconstrain
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.matrices import cholesky, diagonal, solve_gram, square_norm
+
+if TYPE_CHECKING:  # Optax, and the descent that is built on it, are imported on first use
+    from optax import GradientTransformation
 
 
 def _unit(leaf: Leaf) -> Array | float:
@@ -38,13 +40,15 @@ def _unit(leaf: Leaf) -> Array | float:
 def fit(
     loss: Callable[[Any], Array],
     init: Any,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: "GradientTransformation | None",
     steps: int,
     frozen: Sequence[str],
     progress: bool,
     estimate: Callable[[Any, Array], Array] | None = None,
 ) -> Result:
     """`descend` in the unconstrained space of `init`."""
+    from prmljax.fitting.descent import Problem, descend
+
     start, constrain = unconstrain(init, frozen=frozen)
     if optimizer is None and estimate is not None:
         optimizer = _annealed_adam(steps)
@@ -60,7 +64,9 @@ def fit(
 
 
 @cache
-def _annealed_adam(steps: int) -> optax.GradientTransformation:
+def _annealed_adam(steps: int) -> "GradientTransformation":
+    import optax
+
     return optax.adam(optax.cosine_decay_schedule(0.1, max(steps, 1)))
 
 
@@ -76,7 +82,7 @@ def minimize(
     loss: Callable[[Any], Array],
     init: Any,
     *,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "GradientTransformation | None" = None,
     steps: int = 1000,
     frozen: Sequence[str] = (),
     progress: bool = False,
@@ -100,21 +106,22 @@ def minimize(
 
 @eqx.filter_jit
 def _likelihood_fit(
-    init: Distribution, x: Any, weights: Array, batch_size: int | None, key: Any, *settings: Any
+    init: Distribution, rows: Weighted, batch_size: int | None, key: Any, *settings: Any
 ) -> Result:
     def mean_loss(d: Distribution, x: Any, weights: Array) -> Array:
         log_prob = d.log_prob(x)
-        shares = trailing(weights, log_prob.ndim - 1)
-        return -(shares * jnp.where(shares == 0, 0, log_prob)).mean(0).sum()
+        shares = trailing(weights, log_prob.ndim - weights.ndim)
+        return -(shares * jnp.where(shares == 0, 0, log_prob)).sum()
 
     def estimate(d: Distribution, step: Array) -> Array:
-        rows = jax.random.randint(
-            jax.random.fold_in(key, step), (batch_size or 0,), 0, len(weights)
-        )
-        return mean_loss(d, *jax.tree.map(lambda column: column[rows], (x, weights)))
+        size = batch_size or 1
+        chosen = jax.random.randint(jax.random.fold_in(key, step), (size,), 0, count)
+        some, shares = jax.tree.map(lambda column: column[chosen], (x, weights))
+        return mean_loss(d, some, shares * jnp.asarray(count, shares.dtype) / size)
 
-    x, weights = screened(x, weights)
-    weights /= weights.mean()
+    columns, weights, count = rows.screened()
+    x, weights = init._whole(columns), weights / weights.sum(0)
+    count = len(weights) if count is None else count
     optimizer, steps, frozen, progress = settings
     noisy = estimate if batch_size else None
     return fit(lambda d: mean_loss(d, x, weights), init, optimizer, steps, frozen, progress, noisy)
@@ -125,17 +132,19 @@ def maximum_likelihood(
     x: Numbers,
     *,
     weights: Numbers = None,
+    missing: str = "raise",
     batch_size: int | None = None,
     key: Array | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "GradientTransformation | None" = None,
     steps: int = 1000,
     frozen: Sequence[str] = (),
     progress: bool = False,
 ) -> Result:
     """`minimize` the mean negative log-likelihood of the rows `x`, `(N, *batch, *event)`.
 
-    `weights` has one non-negative number for each row. With `batch_size`, each step draws that
-    many rows with `key`, every step is taken, and the default optimiser is an annealed Adam.
+    `weights` has one non-negative number for each row, and `missing="omit"` skips rows that hold a
+    NaN. With `batch_size`, each step draws that many rows with `key`, every step is taken, and
+    the default optimiser is an annealed Adam.
 
     >>> result = pj.maximum_likelihood(pj.Poisson(1.0), [2, 3, 7])
     >>> round(float(result.value.rate), 3)
@@ -147,15 +156,21 @@ def maximum_likelihood(
         if key is None or batch_size < 1:
             raise ValueError("a minibatch needs a positive batch_size and a key")
         check_key(key)
-    init, x, checked = _with_array_floats(init)._with_rows(x, weights)
+    init, table, frequencies = _with_array_floats(init)._with_rows(x, weights, missing)
     settings = optimizer, steps, frozen, progress
-    return _likelihood_fit(init, x, checked, batch_size, key, *settings)
+    return _likelihood_fit(
+        init, Weighted.of(table, frequencies, init, key), batch_size, key, *settings
+    )
 
 
 @eqx.filter_jit
 def _natural_descent(
     loss: Callable[[Any], Array], init: ExponentialFamily, rate: Any, steps: int, progress: bool
 ) -> Result:
+    import optax
+
+    from prmljax.fitting.descent import Problem, descend
+
     def member(eta: Array) -> Any:
         return init.with_natural_params(init._layout().unflatten(eta))
 

@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from prmljax.core.batched import Batched, parameter
@@ -17,6 +16,7 @@ from prmljax.core.progress import Progress
 from prmljax.core.result import Result
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import nan_unless
+from prmljax.numerics.fixed_point import choose
 
 
 @final
@@ -99,7 +99,7 @@ def _iterate(
         good = (taken == n - 1) & jnp.stack([jnp.isfinite(t.value).all() for t in theta]).all()
         if progress:
             bar.report(n, n == count)
-        state = optax.tree.where(good, (theta, mean, residual, n), state)
+        state = choose(good, (theta, mean, residual, n), state)
         return state, jax.tree.map(lambda x: jnp.where(good, x, jnp.nan), whole(state[average]))
 
     first = [Total.of(x) for x in start]

@@ -16,6 +16,7 @@ from prmljax.core.inputs import Numbers
 from prmljax.core.progress import Progress
 from prmljax.core.result import Result
 from prmljax.core.rows import Rows
+from prmljax.core.weighted import Weighted
 from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
 from prmljax.fitting.unconstrain import is_named, leaves_of, unconstrain
 from prmljax.numerics.compensated import Total
@@ -80,16 +81,27 @@ def _by_score(init: Any, x: Any, schedule: Schedule, frozen: Sequence[str], prog
 
 @eqx.filter_jit
 def _sequential(
-    init: Any, x: Any, schedule: Schedule, fisher: bool, frozen: Any, progress: bool
+    init: Any, rows: Weighted, schedule: Schedule, fisher: bool, frozen: Any, progress: bool
 ) -> Result:
-    history = (_in_mean_parameters if fisher else _by_score)(init, x, schedule, frozen, progress)
+    columns, kept, _ = rows.screened()
+    x, kept = init._whole(columns), kept.reshape(len(kept), -1).min(1)
+    number = jnp.cumsum(kept > 0, dtype=jnp.int32)
+
+    def sizes(n: Array) -> Array:
+        """A row that is skipped takes no step, and does not advance the schedule."""
+        row = n.astype(jnp.int32) - 1
+        size = jnp.asarray(schedule(number[row].clip(1).astype(n.dtype)))
+        return jnp.where(kept[row] > 0, size, 0)
+
+    history = (_in_mean_parameters if fisher else _by_score)(init, x, sizes, frozen, progress)
     valid = history._valid()
     good = valid.reshape(len(valid), -1).all(1)
     steps = jnp.where(good, jnp.arange(1, len(good) + 1, dtype=jnp.int32), 0).max()
     history = history._spoiled(valid)
     last = len(good) - 1 if fisher else steps - 1
     value = jax.tree.map(lambda h, first: jnp.where(last < 0, first, h[last]), history, init)
-    loss = -value.log_prob(x).mean(0).sum()
+    each = value.log_prob(x).reshape(len(kept), -1).sum(1)
+    loss = -jnp.where(kept > 0, each, 0).sum() / kept.sum()
     return Result(value, loss, good[-1], jnp.int32(last + 1), history, _tracks="estimate")
 
 
@@ -99,6 +111,7 @@ def sequential_mle(
     schedule: Schedule | None = None,
     *,
     fisher: bool = True,
+    missing: str = "raise",
     frozen: Sequence[str] = (),
     progress: bool = False,
 ) -> Result:
@@ -113,6 +126,7 @@ def sequential_mle(
         schedule: Gives α_N. By default it is 1 / N.
         fisher: Step in the mean parameters of an exponential family. With α_N = 1 / N that gives
             the batch estimate after every row. Otherwise follow the score in the stored parameters.
+        missing: `"omit"` takes no step at a row that holds a NaN. `"raise"` refuses it.
         frozen: The names of parameters to hold fixed.
         progress: Whether to show a progress bar.
 
@@ -124,12 +138,13 @@ def sequential_mle(
         raise TypeError(f"{type(init).__name__} is not {hint}")
     frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
     unconstrain(init, frozen=frozen)  # refuses an unknown name
-    init, x, _ = init._with_rows(x)
+    init, table, kept = init._with_rows(x, None, missing)
+    rows = Weighted.of(table, kept, cheap=None)  # the history has an entry for each
     held: Any = frozen
     if fisher and isinstance(init, Centred):
         held = frozenset(map(init._field_of, frozen))
     elif fisher and frozen:
         raise ValueError(f"to freeze a parameter of {type(init).__name__}, pass fisher=False")
     return _sequential(
-        init, x, PowerSchedule(1) if schedule is None else schedule, fisher, held, progress
+        init, rows, PowerSchedule(1) if schedule is None else schedule, fisher, held, progress
     )

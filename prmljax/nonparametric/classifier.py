@@ -1,21 +1,25 @@
 """Classification by the votes of the nearest neighbours."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.batched import guarded
+from prmljax.core.batched import spoil
 from prmljax.core.constraints import count, up_to
 from prmljax.core.inputs import Numbers, as_array, is_traced, require
 from prmljax.nonparametric.neighbors import Neighbors, for_queries
-from prmljax.nonparametric.points import static_count, stored
+from prmljax.nonparametric.points import static_count
 from prmljax.numerics.blocks import map_blocks
 from prmljax.numerics.elementary import log
 from prmljax.numerics.neighbors import k_nearest
-from prmljax.numerics.summation import Groups, take
+from prmljax.numerics.padding import stored
+from prmljax.numerics.summation import group_sizes, take
 
 _MAX_CLASSES = 2**24
 _ENCODE = "; encode them first, as in `labels, names = pandas.factorize(column)`"
@@ -72,8 +76,8 @@ class KNNClassifier(Neighbors):
     def _valid(self) -> Array:
         return super()._valid() & ((self.labels >= 0) & (self.labels < self.num_classes)).all(-1)
 
-    def _class_sizes(self) -> Array:
-        return Groups.of(self.labels, self.num_classes).sizes.astype(self._dtype)
+    def _class_sizes(self, real: Array | None = None) -> Array:
+        return group_sizes(self.labels, self.num_classes, self._dtype, real)
 
     def _votes(self, indices: Array) -> Array:
         """Kₖ, as (M, classes)."""
@@ -89,46 +93,54 @@ class KNNClassifier(Neighbors):
 
         return map_blocks(block, indices, self.num_classes + self.k)
 
-    def _shares(self, x: Array) -> Array:
-        return self._votes(self._nearest(x)[1]) / self.k
+    def _shares(self, x: Array, real: Array | None) -> Array:
+        return self._votes(self._nearest(x, real)[1]) / self.k
 
-    def _classes(self, x: Array) -> Array:
-        return self._winners(self._nearest(x)[1])
+    def _classes(self, x: Array, real: Array | None) -> Array:
+        return self._winners(self._nearest(x, real)[1])
 
-    def _log_densities(self, x: Array) -> Array:
-        distances, indices = self._nearest(x)
+    def _log_densities(self, x: Array, real: Array | None) -> Array:
+        distances, indices = self._nearest(x, real)
         votes, log_volume = self._votes(indices), self._log_volume(distances)[:, None]
-        return log(votes / self._class_sizes().clip(1)) - jnp.where(votes == 0, 0, log_volume)
+        return log(votes / self._class_sizes(real).clip(1)) - jnp.where(votes == 0, 0, log_volume)
 
     def predict_proba(self, x: Numbers) -> Array:
         """Kₖ / K, with the class on the last axis."""
-        return for_queries(KNNClassifier._shares, *self._with_queries(x))
+        return self._ask(partial(for_queries, KNNClassifier._shares), x)
 
     def predict(self, x: Numbers) -> Array:
         """The class with the most votes. A tie goes to the one with the nearest point."""
-        return for_queries(KNNClassifier._classes, *self._with_queries(x))
+        return self._ask(partial(for_queries, KNNClassifier._classes), x)
 
     def class_log_density(self, x: Numbers) -> Array:
         """ln p(x | Cₖ) = ln Kₖ / (Nₖ V) (PRML 2.253), which is −inf for a class with no vote."""
-        return for_queries(KNNClassifier._log_densities, *self._with_queries(x))
+        return self._ask(partial(for_queries, KNNClassifier._log_densities), x)
+
+    def _class_shares(self, real: Array | None) -> Array:
+        return self._class_sizes(real) / self._real_count(real)
 
     @property
-    @guarded
     def class_prior(self) -> Array:
         """p(Cₖ) = Nₖ / N (PRML 2.255)."""
-        return self._each(KNNClassifier._class_sizes) / self._count
+        return _for_members(KNNClassifier._class_shares, *self._with_padding())
 
-    def _left_out(self) -> Array:
-        points = self.data.reshape(self._count, self._dim)
-        found = k_nearest(points, points, self.k + 1)[1]
+    def _left_out(self, real: Array | None) -> Array:
+        points, rows = self.data.reshape(-1, self._dim), jnp.arange(self._count, dtype=jnp.int32)
+        found = k_nearest(points, points, self.k + 1, real)[1]
         # A point that is missing from its own list, behind its copies, loses the last instead.
-        past = jnp.cumsum(found == jnp.arange(self._count, dtype=jnp.int32)[:, None], 1)[:, :-1] > 0
+        past = jnp.cumsum(found == rows[:, None], 1)[:, :-1] > 0
         wrong = self._winners(jnp.where(past, found[:, 1:], found[:, :-1])) != self.labels
-        return wrong.sum().astype(self._dtype) / self._count
+        wrong = wrong if real is None else wrong & (rows < real)
+        return wrong.sum().astype(self._dtype) / self._real_count(real)
 
-    @guarded
     def loo_error(self) -> Array:
         """The share of the points that the others would classify wrongly."""
         if self.k == self._count:
             raise ValueError(f"leaving a point out needs k below the number of points, {self.k}")
-        return self._each(KNNClassifier._left_out, repeats=self._count)
+        return _for_members(KNNClassifier._left_out, *self._with_padding())
+
+
+@jax.jit(static_argnums=0)
+def _for_members(f: Callable[..., Array], d: KNNClassifier, real: Array | None) -> Array:
+    ok = d._valid()
+    return spoil(ok, d._spoiled(ok)._each(lambda one: f(one, real), repeats=d._count))

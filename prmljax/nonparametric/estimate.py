@@ -18,6 +18,14 @@ from prmljax.numerics.matrices import diagonal
 from prmljax.numerics.sharding import map_rows
 
 
+def query_cost(numbers: int) -> int:
+    """Of one query among points that hold so many numbers, as for `map_members`.
+
+    It is capped, as each block of queries also pays for a few passes over all the points.
+    """
+    return min(max(numbers // 256, 1), 64)
+
+
 class Estimate(Batched):
     """A batch of estimates, such as `vmap` returns."""
 
@@ -30,6 +38,9 @@ class Estimate(Batched):
     def _dim(self) -> int:
         return math.prod(self.event_shape)
 
+    def _is_separable(self) -> bool:
+        return False
+
     def _each(self, f: Callable[..., Any], *arrays: Array, repeats: int = 1) -> Any:
         """`f(member, *its arrays)`, which reads the member's leaves `repeats` times."""
         batch, count = self.batch_shape, math.prod(self.batch_shape)
@@ -40,8 +51,8 @@ class Estimate(Batched):
         results = map_blocks(jax.vmap(lambda each: f(*each)), flat, width)
         return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
 
-    def _rowwise(self, f: Callable[..., Any], *values: Array) -> Any:
-        """`f(member, *values as (M, D))`, for values of (*sample, *batch, *event).
+    def _rowwise(self, f: Callable[..., Any], *values: Array, shared: tuple = ()) -> Any:
+        """`f(member, *values as (M, D), *shared)`, for values of (*sample, *batch, *event).
 
         Sharded values stay on their devices. `f` closes over no traced value.
         """
@@ -51,15 +62,16 @@ class Estimate(Batched):
         split = len(lead) - len(self.batch_shape)
         shape = (math.prod(lead[:split]), *lead[split:], dim)
 
-        def local(rows: list[Array], d: Self) -> Any:
-            results = d._each(f, *(jnp.moveaxis(x, 0, -2) for x in rows), repeats=len(rows[0]))
+        def local(rows: list[Array], d: Self, shared: tuple) -> Any:
+            columns = (jnp.moveaxis(x, 0, -2) for x in rows)
+            results = d._each(lambda *own: f(*own, *shared), *columns, repeats=len(rows[0]))
             return jax.tree.map(lambda x: jnp.moveaxis(x, len(d.batch_shape), 0), results)
 
         rows = [
             (x if x.shape == lead + event else jnp.broadcast_to(x, lead + event)).reshape(shape)
             for x in values
         ]
-        results = map_rows(local, rows, self.broadcast_to(lead[split:]))
+        results = map_rows(local, rows, self.broadcast_to(lead[split:]), shared)
         return jax.tree.map(lambda x: x.reshape(lead[:split] + x.shape[1:]), results)
 
 
@@ -79,12 +91,16 @@ def _for_scalars(method: Callable[..., Any]) -> Callable[..., Any]:
 class Density(Univariate, Estimate):
     """An estimate that integrates to 1. One of scalars has tails and quantiles."""
 
+    _is_separable = Estimate._is_separable
     cdf = _for_scalars(Univariate.cdf)
     sf = _for_scalars(Univariate.sf)
     log_cdf = _for_scalars(Univariate.log_cdf)
     log_sf = _for_scalars(Univariate.log_sf)
     quantile = _for_scalars(Univariate.quantile)
     interval = _for_scalars(Univariate.interval)
+
+    def _pads_draws(self) -> bool:
+        return True
 
     @abc.abstractmethod
     def _moments(self) -> tuple[Array, Array]:

@@ -24,6 +24,7 @@ from prmljax.core.inputs import (
     is_traced,
     require,
 )
+from prmljax.core.weighted import Weighted
 from prmljax.nonparametric.estimate import Density
 from prmljax.nonparametric.points import (
     MAX_CELLS,
@@ -32,13 +33,13 @@ from prmljax.nonparametric.points import (
     read_range,
     spans,
     static_count,
-    stored,
     without_unused,
 )
 from prmljax.numerics.binning import flat_cells
 from prmljax.numerics.elementary import divide, log, nan_unless, share, times_log, trailing
+from prmljax.numerics.padding import stored
 from prmljax.numerics.simplex import categorical_draw
-from prmljax.numerics.summation import Groups, sum_rows, take
+from prmljax.numerics.summation import sum_rows, take
 from prmljax.numerics.tails import Tails
 
 _MAX_DIM = 3
@@ -91,9 +92,9 @@ class Histogram(Density):
             raise ValueError("every bin has weight 0, so there is no density")
         batches = {name: x.shape[:-1] for name, x in zip(given, axes, strict=True)}
         batch = common_shape(**batches, weights=counts.shape[: -len(bins)])
-        axes = [jnp.broadcast_to(stored(x), (*batch, x.shape[-1])) for x in axes]
+        axes = [stored(x, (*batch, x.shape[-1])) for x in axes]
         self.edges = tuple(axes) if several else axes[0]
-        self.weights = jnp.broadcast_to(stored(counts), batch + bins)
+        self.weights = stored(counts, batch + bins)
 
     @classmethod
     def fit(
@@ -116,24 +117,24 @@ class Histogram(Density):
             weights: A non-negative frequency for each row.
             missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
         """
-        given = as_array("x", x)
-        x, weights = read_points("x", x, weights, missing=missing)
-        specs = _read_bins(bins, x.shape[1:], x.dtype)
+        table, weights = read_points("x", x, weights, missing=missing)
+        x, rows = table.columns[0], Weighted.of(table, weights)
+        specs = _read_bins(bins, x.shape[1:], table.dtype)
         even = [isinstance(spec, int) for spec in specs]
         if range is not None and not any(even):
             raise ValueError("range is for even bins, but bins gives the edges")
         if range is not None:
             limits = read_range(range, len(specs))
         elif is_traced(x, weights):
-            limits = _extent(x, weights)
+            limits = _extent(*rows.columns, rows.weights)
         else:
             # From the values as given, so that a value on an edge stays on it through the cast.
-            limits = spans(counted_rows(given, weights), x.ndim == 1, "its bins need a range", even)
+            limits = spans(counted_rows(x, weights), x.ndim == 1, "its bins need a range", even)
         axes = tuple(
-            _even_edges(ends, spec, x.dtype) if isinstance(spec, int) else spec
+            _even_edges(ends, spec, table.dtype) if isinstance(spec, int) else spec
             for spec, ends in zip(specs, limits, strict=True)
         )
-        counts = evaluate(_count, x, weights, axes)
+        counts = evaluate(_count, rows, axes)
         if not is_traced(counts) and not np.asarray(counts).any():
             raise ValueError("no row of positive weight lies within the edges")
         return cls(axes if x.ndim == 2 else axes[0], counts)
@@ -338,8 +339,8 @@ def _even_edges(ends: Any, count: int, dtype: np.dtype) -> Any:
     return jnp.append(low + step * jnp.arange(count, dtype=dtype), high)
 
 
-def _extent(x: Array, weights: Array | None) -> Array:
-    x = x.reshape(len(x), -1) if weights is None else without_unused(x, weights)[0]
+def _extent(x: Array, weights: Array) -> Array:
+    x = without_unused(x, weights)[0]
     return jnp.stack([x.min(0), x.max(0)], 1)
 
 
@@ -348,12 +349,12 @@ def _own_weights(rows: tuple[Array], _: tuple) -> tuple[Array]:
 
 
 @jax.jit
-def _count(x: Array, weights: Array | None, axes: tuple[Array, ...]) -> Array:
-    shape, x = tuple(len(edges) - 1 for edges in axes), x.reshape(len(x), -1)
-    x, weights = (x, None) if weights is None else without_unused(x, weights)
-    groups = Groups.of(_bins_of(x, axes), math.prod(shape))
-    if weights is None:
-        return nan_unless(jnp.isfinite(x).all(), groups.sizes.astype(x.dtype).reshape(shape))
-    (sums,) = sum_rows(_own_weights, (weights,), (), groups)
+def _count(rows: Weighted, axes: tuple[Array, ...]) -> Array:
+    shape, (x, weights) = (
+        tuple(len(e) - 1 for e in axes),
+        without_unused(*rows.columns, rows.weights),
+    )
+    bins = {"ids": _bins_of(x, axes), "num_groups": math.prod(shape)}
+    (sums,) = sum_rows(_own_weights, (weights,), **bins)
     ok = jnp.isfinite(x).all() & jnp.isfinite(weights).all()
     return nan_unless(ok, sums.value.reshape(shape))

@@ -13,7 +13,8 @@ from prmljax.core import constraints
 from prmljax.core.batched import guarded, spoil
 from prmljax.core.constraints import Constraint, Each
 from prmljax.core.inputs import Numbers, Shape, as_array, cast, check, evaluate, is_traced, warn
-from prmljax.nonparametric.estimate import Density
+from prmljax.core.weighted import Weighted
+from prmljax.nonparametric.estimate import Density, query_cost
 from prmljax.nonparametric.points import (
     MAX_CELLS,
     counted_rows,
@@ -21,7 +22,6 @@ from prmljax.nonparametric.points import (
     read_range,
     spans,
     static_count,
-    stored,
     without_unused,
 )
 from prmljax.numerics.bandwidths import RULES, centred
@@ -30,6 +30,7 @@ from prmljax.numerics.elementary import by_precision, divide, epsilon, log, nan_
 from prmljax.numerics.kernel_sums import log_sums, log_tail_sums
 from prmljax.numerics.kernels import KERNELS, Kernel
 from prmljax.numerics.matrices import gram, matvec, square_norm
+from prmljax.numerics.padding import Placement, padded_size, stored
 from prmljax.numerics.quantiles import log_levels, miss, normal_quantile
 from prmljax.numerics.roots import bracketed, implicit
 from prmljax.numerics.simplex import categorical_draw, others, shares
@@ -82,10 +83,11 @@ class KernelDensity(Density):
         _kernel_named(kernel)
         if isinstance(bandwidth, str):
             raise ValueError(f"for a rule, call KernelDensity.fit(data, {bandwidth!r})")
-        data, weights = read_points("data", data, weights, batched=True, bandwidth=bandwidth)
+        table, weights = read_points("data", data, weights, batched=True, bandwidth=bandwidth)
+        data, dtype = table.columns[0], table.dtype
         rows = data.shape[: 1 if weights is None else weights.ndim]
         batch, event = rows[:-1], data.shape[len(rows) :]
-        width = cast(as_array("bandwidth", bandwidth), data.dtype)
+        width = cast(as_array("bandwidth", bandwidth), dtype)
         shapes = list(dict.fromkeys(batch + event * rank for rank in range(3)))
         if width.ndim and width.shape not in shapes:
             raise ValueError(
@@ -93,9 +95,9 @@ class KernelDensity(Density):
                 f"{data.shape}, but has shape {width.shape}"
             )
         check("bandwidth", width, _BANDWIDTHS[max(width.ndim - len(batch), 0)], bandwidth)
-        self.data, self.kernel = stored(data), kernel
-        self.weights = jnp.ones(rows, data.dtype) if weights is None else stored(weights)
-        self.bandwidth = stored(width) if width.ndim or not batch else jnp.full(batch, width)
+        self.data, self.kernel = stored(data, dtype=dtype), kernel
+        self.weights = stored(1 if weights is None else weights, rows, dtype)
+        self.bandwidth = stored(width, width.shape or batch)
 
     @classmethod
     def fit(
@@ -124,7 +126,8 @@ class KernelDensity(Density):
                 f"bandwidth must be one of {', '.join(map(repr, RULES))}, but is {bandwidth!r}; "
                 "for a given width, call KernelDensity(x, width)"
             )
-        x, weights = read_points("x", x, weights, missing=missing)
+        table, weights = read_points("x", x, weights, missing=missing)
+        x = cast(table.columns[0], table.dtype)
         dim = math.prod(x.shape[1:])
         if bandwidth == "sheather_jones" and dim > 1:
             raise ValueError(f"'sheather_jones' is for one feature, but x has {dim}")
@@ -135,7 +138,9 @@ class KernelDensity(Density):
             spans(rows, x.ndim == 1, "no rule can choose its bandwidth")
             if bandwidth == "loo":
                 _warn_if_tied(rows)
-        width = evaluate(lambda *given: _by_rule(*given, bandwidth, shape), x, weights)
+        # The rules that compare every pair can afford no more padding than to a power of 2.
+        padded = Weighted.of(table, weights, cheap=2**12 * (bandwidth in ("scott", "silverman")))
+        width = evaluate(lambda *given: _by_rule(*given, bandwidth, shape), *padded[:2])
         if not is_traced(width) and not np.isfinite(np.asarray(width)).all():
             raise ValueError(
                 f"{bandwidth!r} finds no bandwidth: within the rounding of {x.dtype}, "
@@ -162,6 +167,19 @@ class KernelDensity(Density):
     def _valid(self) -> Array:
         finite = self.support.contains(self.data) | (self.weights == 0)
         return super()._valid() & finite.all(-1) & (self.weights > 0).any(-1)
+
+    def _padded(self, cheap: int = 2**12) -> Self:
+        """Rows of weight 0 follow."""
+        rows, place = self.weights.shape[-1], Placement.of(self)
+        if self.batch_shape or place is None or rows == 1:
+            return self
+        length = padded_size(rows, self._dim, cheap)
+        data, weights = place.put(place.padded((self.data, self.weights), (rows,), length, "zeros"))
+        return self._replace(data=data, weights=weights)
+
+    @property
+    def _cost(self) -> int:
+        return query_cost(self.data.size)
 
     @property
     def _kernel(self) -> Kernel:
@@ -190,17 +208,20 @@ class KernelDensity(Density):
         each = log_sums(self._kernel, data, weights, width, data, rows) - log(others(weights))
         return (self.weights * jnp.where(weights == 0, 0, each)).sum()
 
-    @guarded
     def loo_log_likelihood(self) -> Array:
         """Σₙ wₙ ln p₋ₙ(xₙ), where p₋ₙ is the estimate from every row but n."""
         if self.weights.shape[-1] < 2:
             raise ValueError("leaving a row out needs at least 2 rows, but data has 1")
+        return self._checked_left_out()
+
+    @guarded
+    def _checked_left_out(self) -> Array:
         return self._each(KernelDensity._left_out, repeats=self.weights.shape[-1])
 
     def _moments(self) -> tuple[Array, Array]:
         data, weights, _ = self._arrays()
         mean, offsets = centred(data, shares(weights))
-        (scatter,) = sum_rows(_weighted_outer, (shares(weights), offsets), (), None)
+        (scatter,) = sum_rows(_weighted_outer, (shares(weights), offsets))
         return mean, scatter.value + self._kernel.variance(self._dim) * gram(self._factor())
 
     def _points_drawn(self, key: Array, count: int) -> Array:
@@ -276,7 +297,7 @@ class KernelDensity(Density):
                 f"and the limit is {MAX_CELLS:,}"
             )
         limits = None if range is None else cast(read_range(range, dim), self._dtype)
-        axes, density, widest = _on_grid(self, limits, sizes, cells)
+        axes, density, widest = _on_grid(self._padded(), limits, sizes, cells)
         if not is_traced(widest) and (np.asarray(widest) > _WIDEST_CELL).any():
             raise ValueError(
                 "the bandwidth is too small for this grid, whose working cells are "
@@ -326,8 +347,9 @@ def _warn_if_tied(rows: np.ndarray) -> None:
 
 
 @jax.jit(static_argnums=(2, 3))
-def _by_rule(x: Array, weights: Array | None, rule: str, kernel: Kernel) -> Array:
-    data, weights = _cleaned(x, jnp.ones(len(x), x.dtype) if weights is None else weights)
+def _by_rule(columns: tuple[Array], weights: Array, rule: str, kernel: Kernel) -> Array:
+    (x,) = columns
+    data, weights = _cleaned(x, weights)
     factor = RULES[rule](data, shares(weights)) / kernel.variance(data.shape[1]) ** 0.5
     return factor.reshape(x.shape[1:] * 2)
 

@@ -1,21 +1,27 @@
 """Nearest neighbours, and the density that they estimate."""
 
-import math
 from collections.abc import Callable
-from typing import Any, Self, final
+from functools import partial
+from typing import Any, Self, TypeVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from prmljax.core import constraints
 from prmljax.core.batched import spoil
-from prmljax.core.inputs import Numbers, Shape, as_array, as_floats, cast, common_shape
-from prmljax.nonparametric.estimate import Estimate
-from prmljax.nonparametric.points import read_points, require_finite, static_count, stored
+from prmljax.core.inputs import Numbers, Shape, as_floats, cast, check, common_shape, is_traced
+from prmljax.nonparametric.estimate import Estimate, query_cost
+from prmljax.nonparametric.points import read_points, static_count
 from prmljax.numerics.elementary import log, nan_unless
 from prmljax.numerics.kernels import log_ball_volume
+from prmljax.numerics.members import elementwise, map_members
 from prmljax.numerics.neighbors import k_nearest
+from prmljax.numerics.padding import Placement, padded_size, stored
+
+T = TypeVar("T")
 
 
 class Neighbors(Estimate):
@@ -26,10 +32,11 @@ class Neighbors(Estimate):
     _event_ndim: int = eqx.field(static=True)
 
     def _store_points(self, data: Numbers, k: int, **others: Numbers) -> None:
-        data, k = read_points("data", data, **others)[0], static_count("k", k)
+        table, k = read_points("data", data, **others)[0], static_count("k", k)
+        data = stored(table.columns[0], dtype=table.dtype)
         if k > len(data):
             raise ValueError(f"k must be at most the number of points, {len(data)}, but is {k}")
-        for name, value in {"data": stored(data), "k": k, "_event_ndim": data.ndim - 1}.items():
+        for name, value in {"data": data, "k": k, "_event_ndim": data.ndim - 1}.items():
             object.__setattr__(self, name, value)
 
     @property
@@ -50,14 +57,36 @@ class Neighbors(Estimate):
     def _valid(self) -> Array:
         return jnp.isfinite(self.data).all(tuple(range(-1 - self._event_ndim, 0)))
 
-    def _nearest(self, queries: Array) -> tuple[Array, Array]:
-        return k_nearest(self.data.reshape(self._count, self._dim), queries, self.k)
+    def _nearest(self, queries: Array, real: Array | None) -> tuple[Array, Array]:
+        """Here and in its callers, `real` counts the points that padding follows, if any does."""
+        return k_nearest(self.data.reshape(self._count, self._dim), queries, self.k, real)
+
+    def _real_count(self, real: Array | None) -> Array:
+        return jnp.asarray(self._count if real is None else real, self._dtype)
+
+    def _with_padding(self) -> tuple[Self, Any]:
+        """Concrete points with a `padded_size`, and how many of them are real."""
+        count, place = self._count, Placement.of(self)
+        if self.batch_shape or place is None:
+            return self, None
+        padded = place.padded(self, (count,), padded_size(count, self._dim))
+        return place.put(padded), np.int32(count)
+
+    def _ask(self, kernel: Callable[..., T], x: Numbers, name: str = "x", finite: bool = True) -> T:
+        """`kernel(estimate, queries, real)`, on concrete arrays in blocks of queries."""
+        d, queries = self._with_queries(x, name, finite)
+        if d.batch_shape or is_traced(d, queries):
+            return kernel(d, queries, None)
+        (d, real), lead = d._with_padding(), queries.shape[: queries.ndim - len(d.event_shape)]
+        return map_members(
+            kernel, (d, ()), (queries, lead), (real, ()), cost=query_cost(d.data.size)
+        )
 
     def _log_volume(self, distances: Array) -> Array:
         """Of the ball that reaches the k-th neighbour."""
         return log_ball_volume(self._dim) + self._dim * log(distances[:, -1])
 
-    def _with_queries(self, x: Numbers, name: str = "x", finite: bool = True) -> tuple[Self, Any]:
+    def _with_queries(self, x: Numbers, name: str, finite: bool) -> tuple[Self, Any]:
         (queries,), event = as_floats({name: x}, self._dtype), self.event_shape
         lead = queries.shape[: queries.ndim - len(event)]
         if lead + event != queries.shape:
@@ -66,7 +95,7 @@ class Neighbors(Estimate):
             )
         common_shape(**{name: lead}, estimate=self.batch_shape)
         if finite:
-            require_finite(name, queries, as_array(name, x))
+            check(name, queries, constraints.real, x)
         return self._replace(data=cast(self.data, queries.dtype)), queries
 
 
@@ -80,14 +109,14 @@ _zero_unless.defjvps(None, lambda change, _, ok, x: nan_unless(ok, change))
 
 
 @jax.jit(static_argnums=0)
-def for_queries(f: Callable[[Any, Array], Any], d: Neighbors, x: Array) -> Any:
-    """`f(member, (M, D) queries)`. Bad points, or a query that is not finite, give NaN or −1."""
+def for_queries(f: Callable[..., Any], d: Neighbors, x: Array, real: Array | None) -> Any:
+    """`f(member, (M, D) queries, real)`. Bad points or a bad query give NaN or −1."""
 
-    def checked(d: Neighbors, x: Array) -> Any:
+    def checked(d: Neighbors, x: Array, real: Array | None) -> Any:
         ok, finite = d._valid(), jnp.isfinite(x).all(1)
-        return spoil(ok & finite, f(d._spoiled(ok), _zero_unless(finite[:, None], x)))
+        return spoil(ok & finite, f(d._spoiled(ok), _zero_unless(finite[:, None], x), real))
 
-    return d._rowwise(checked, x)
+    return d._rowwise(checked, x, shared=(real,))
 
 
 @final
@@ -103,22 +132,23 @@ class KNNDensity(Neighbors):
     def __init__(self, data: Numbers, k: int) -> None:
         self._store_points(data, k)
 
-    def _log_density(self, x: Array) -> Array:
-        return math.log(self.k / self._count) - self._log_volume(self._nearest(x)[0])
+    def _log_density(self, x: Array, real: Array | None) -> Array:
+        share = jnp.log(self.k / self._real_count(real))
+        return share - self._log_volume(self._nearest(x, real)[0])
 
     def log_prob(self, x: Numbers) -> Array:
         """ln K / (N V). It is inf where K points coincide with x."""
-        return _log_prob(*self._with_queries(x, finite=False))
+        return self._ask(_log_prob, x, finite=False)
 
     def prob(self, x: Numbers) -> Array:
         """K / (N V)."""
-        return jnp.exp(self.log_prob(x))
+        return elementwise(jnp.exp, self.log_prob(x))
 
 
 @jax.jit
-def _log_prob(d: KNNDensity, x: Array) -> Array:
+def _log_prob(d: KNNDensity, x: Array, real: Array | None) -> Array:
     event = tuple(range(-d._event_ndim, 0))
-    value = for_queries(KNNDensity._log_density, d, jnp.where(jnp.isinf(x), 0, x))
+    value = for_queries(KNNDensity._log_density, d, jnp.where(jnp.isinf(x), 0, x), real)
     return value - jnp.where(jnp.isinf(x).any(event), jnp.array(jnp.inf, x.dtype), 0)
 
 
@@ -140,4 +170,4 @@ def nearest_neighbors(data: Numbers, queries: Numbers, k: int) -> tuple[Array, A
     """
     points = KNNDensity._of()
     points._store_points(data, k, queries=queries)
-    return for_queries(Neighbors._nearest, *points._with_queries(queries, "queries"))
+    return points._ask(partial(for_queries, Neighbors._nearest), queries, "queries")

@@ -1,35 +1,21 @@
 """Read a user's points, weights and ranges, and say what is wrong with them."""
 
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.distribution import screened
-from prmljax.core.inputs import (
-    OMIT_HINT,
-    Numbers,
-    as_array,
-    cast,
-    checked_weights,
-    evaluate,
-    float_dtype,
-    is_traced,
-    omits,
-    require,
-    warn,
-)
+from prmljax.core.constraints import real, real_vector
+from prmljax.core.inputs import OMIT_HINT, Numbers, as_array, float_dtype, is_traced, require
+from prmljax.core.rows import Schema
+from prmljax.core.table import Table
+from prmljax.core.weighted import checked_frequencies, screened
 
 MAX_POINTS = 2**30
 MAX_CELLS = 2**26
-_SAMPLED = 4096  # rows that are looked at for a loss of spread
-
-
-def stored(x: Any) -> Array:
-    """On the device. A NumPy array is copied, since its owner may change it."""
-    return x if isinstance(x, Array) else jnp.asarray(x.copy())
 
 
 def static_count(name: str, value: Any, least: int = 1) -> int:
@@ -40,35 +26,6 @@ def static_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def require_finite(name: str, x: Any, given: Any, unused: Any = False, hint: str = "") -> None:
-    """A device array is tested where it lies, and is fetched only to name a bad entry."""
-    if is_traced(x, unused):
-        return
-    if evaluate(lambda x: x.__array_namespace__().isfinite(x).all(), x):
-        return
-    unused, given = np.asarray(unused), np.asarray(given)
-    unused = unused.reshape(unused.shape + (1,) * (x.ndim - unused.ndim))
-    require(name, "finite", ~np.isnan(given) | unused, given, hint)
-    require(name, "finite", np.isfinite(given) | unused, given)
-    require(name, "finite", np.isfinite(np.asarray(x)) | unused, given, f", past {x.dtype}'s range")
-
-
-def _warn_if_blurred(name: str, given: Any, x: Any, weights: Any) -> None:
-    if is_traced(x, weights) or given.dtype == x.dtype or given.dtype.itemsize < 4:
-        return
-    rows = np.arange(len(x)) if weights is None else np.flatnonzero(weights)
-    rows = rows[:: -(-len(rows) // _SAMPLED)]
-    exact, rounded = (np.asarray(a)[rows].reshape(len(rows), -1).astype(float) for a in (given, x))
-    spread = exact.std(0)
-    blurred = ((exact - rounded).std(0) > 0.01 * spread) & (spread > 1e-14 * abs(exact[0]))
-    if blurred.any():
-        warn(
-            f"{name} loses its spread when cast to {x.dtype}: values near "
-            f"{exact[0, blurred.argmax()]:.9g} differ by little more than their rounding. "
-            "Subtract an offset first, or turn on jax_enable_x64."
-        )
-
-
 def read_points(
     name: str,
     x: Numbers,
@@ -77,8 +34,8 @@ def read_points(
     batched: bool = False,
     missing: str | None = None,
     **others: Numbers,
-) -> tuple[Any, Any]:
-    """(N,) or (N, D) points and their weights, in one float type in which `others` have a say.
+) -> tuple[Table, Any]:
+    """A table of (N,) or (N, D) points, and its `frequencies`. `others` have a say in the dtype.
 
     If `batched`, weights of shape (*batch, N) go with points of shape (*batch, N, ...).
     `missing` is None for a caller that has no such argument.
@@ -86,23 +43,23 @@ def read_points(
     raw = {name: x} | {k: v for k, v in (others | {"weights": weights}).items() if v is not None}
     given = {k: as_array(k, v) for k, v in raw.items()}
     dtype = float_dtype(zip(raw.values(), given.values(), strict=True))
-    shape = given[name].shape
-    axis = max(given["weights"].ndim - 1, 0) if batched and weights is not None else 0
-    if weights is not None and given["weights"].shape != shape[: axis + 1]:
-        raise ValueError(f"weights has shape {given['weights'].shape}, but {name} has {shape}")
+    shape, weights = given[name].shape, given.get("weights")
+    axis = max(weights.ndim - 1, 0) if batched and weights is not None else 0
+    if weights is not None and weights.ndim and weights.shape != shape[: axis + 1]:
+        raise ValueError(f"weights has shape {weights.shape}, but {name} has {shape}")
     if len(shape) - axis not in (1, 2) or 0 in shape:
         raise ValueError(f"{name} must have shape (N ≥ 1,) or (N ≥ 1, D ≥ 1), but has {shape}")
     if shape[axis] > MAX_POINTS:
         raise ValueError(f"{name} has {shape[axis]} rows, but may have at most {MAX_POINTS}")
-    points, unused = cast(given[name], dtype), False
-    omit = missing is not None and omits(missing)
-    if weights is not None or omit:
-        held = np.ones(len(points), dtype) if weights is None else given["weights"]
-        weights, unused = checked_weights(cast(held, dtype), held, omit, points)
-    require_finite(name, points, given[name], unused, OMIT_HINT if missing else "")
+    event = shape[axis + 1 :]
+    schema = Schema(((name, real_vector if event else real),))
+    options = {"events": (event,), "weights": weights, "missing": missing or "raise"}
+    table = Table.read(schema, (given[name],), **options)
+    table = replace(table, dtype=dtype, hint=OMIT_HINT if missing else "")
+    weights = checked_frequencies(table, axis)
     if not axis:
-        _warn_if_blurred(name, given[name], points, weights)
-    return points, weights
+        table.warn_if_rounded()
+    return table, weights
 
 
 def without_unused(x: Array, weights: Array) -> tuple[Array, Array]:

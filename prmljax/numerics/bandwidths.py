@@ -95,7 +95,7 @@ def _pair_roughness(order: int, pilot: Array, x: Array, shares: Array) -> Array:
 def _spectrum(x: Array, shares: Array) -> tuple[Array, Array]:
     """Frequencies and power of sorted points. Wide gaps are closed, so outliers cost no cells."""
     closed = jnp.cumulative_sum(jnp.minimum(jnp.diff(x), _APART), include_initial=True)
-    cells = 1 << max(len(x).bit_length(), 16)
+    cells = 1 << max((len(x) - 1).bit_length(), 16)
     period = lax.stop_gradient(closed[-1]) + _APART
     waves = jnp.fft.rfft(linear_bins([closed * (cells / period)], shares, (cells,)))
     frequencies = jnp.arange(len(waves), dtype=x.dtype) * (2 * math.pi / period)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from prmljax.numerics.elementary import divide, trailing
 from prmljax.numerics.kernels import Kernel
 from prmljax.numerics.matrices import invert, square_norm
-from prmljax.numerics.summation import Groups, sum_rows, take
+from prmljax.numerics.summation import sum_rows, take
 
 
 def flat_cells(cells: list[Array], shape: tuple[int, ...]) -> Array:
@@ -33,9 +33,9 @@ def linear_bins(positions: list[Array], weights: Array, shape: tuple[int, ...]) 
     `positions` has each coordinate of the points, in cells.
     """
     floors = [jnp.floor(x).clip(-1, size) for x, size in zip(positions, shape, strict=True)]
-    groups = Groups.of(flat_cells([x.astype(jnp.int32) for x in floors], shape), math.prod(shape))
+    ids = flat_cells([x.astype(jnp.int32) for x in floors], shape)
     fractions = (x - lax.stop_gradient(floor) for x, floor in zip(positions, floors, strict=True))
-    sums = sum_rows(_corner_shares, (weights, *fractions), (), groups)
+    sums = sum_rows(_corner_shares, (weights, *fractions), ids=ids, num_groups=math.prod(shape))
     corners, axes = itertools.product((0, 1), repeat=len(shape)), range(len(shape))
     moved = (jnp.roll(s.value.reshape(shape), c, axes) for s, c in zip(sums, corners, strict=True))
     return sum(moved, jnp.zeros(shape, weights.dtype))

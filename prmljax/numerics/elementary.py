@@ -28,6 +28,11 @@ def nan_unless(ok: Array, x: Array) -> Array:
     return x * jnp.where(ok, jnp.ones((), x.dtype), jnp.nan)
 
 
+def any_true(x: Array) -> Array:
+    """`x.any()`. A CPU has a library for reducing floats, but compiles four kernels for flags."""
+    return x.astype(jnp.float32).max(initial=0) > 0
+
+
 def trailing(x: Array, ndim: int) -> Array:
     """Append `ndim` axes of length 1."""
     return x.reshape(x.shape + (1,) * ndim)

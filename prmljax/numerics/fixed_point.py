@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import epsilon, trailing
+from prmljax.numerics.elementary import any_true, epsilon, trailing
 
 T = TypeVar("T")
 _MAX_STEPS = 1000
@@ -55,6 +55,17 @@ def _fixed_point_jvp(update: Callable, primals: tuple, tangents: tuple) -> tuple
     return point, lax.custom_linear_solve(linear, push, _solve_near_identity, _solve_near_identity)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def known_value(f: Callable[[Any], Array], value: Array, at: Any) -> Array:
+    """`f(at)`, which a loop has found to be `value`. Only a derivative compiles `f` again."""
+    return value
+
+
+@known_value.defjvp
+def _known_value_jvp(f: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return known_value(f, *primals), jax.jvp(f, primals[1:], tangents[1:])[1]
+
+
 def settle(
     update: Callable[[T, Any], T], moving: Callable[[T, T], Array], start: T, params: Any
 ) -> tuple[T, Array]:
@@ -70,5 +81,7 @@ def settle(
         return choose(active, new, old), active & moving(new, old), count + 1
 
     state = start, jnp.ones_like(moving(start, start)), 0
-    point, active, _ = lax.while_loop(lambda s: s[1].any() & (s[2] < _MAX_STEPS), advance, state)
+    point, active, _ = lax.while_loop(
+        lambda s: any_true(s[1]) & (s[2] < _MAX_STEPS), advance, state
+    )
     return fixed_point(update, point, params), ~active

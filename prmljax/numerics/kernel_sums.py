@@ -26,18 +26,21 @@ def weighted_sweep(
     data: Array,
     weights: Array,
     *columns: Any,
+    nothing: float = 0,
 ) -> Any:
     """`term(queries, points, weights, *columns)` on each tile, merged over the blocks on axis 0.
 
-    The points come as (D, block), and those that only fill a block have weight 0.
+    The points come as (D, block), and those that only fill a block have weight 0. Blocks past
+    the last point that has weight are skipped, and give `nothing`.
     """
+    count = jnp.where(weights != 0, jnp.arange(1, len(data) + 1, dtype=jnp.int32), 0).max()
 
     def tile(block: tuple, rows: Array) -> Callable:
         points, own = block[0].T, jnp.where(rows < len(data), block[1], 0)
         return lambda some: term(some, points, own, *block[2:])
 
     def chunk(tiles: Tiles, some: Any) -> Any:
-        return merge(tiles.sweep(tile, some))
+        return merge(tiles.sweep(tile, some, count, nothing))
 
     return map_tiles(chunk, queries, (data, weights, *columns))
 
@@ -98,7 +101,9 @@ def log_sums(
         size = size if labels is None else jnp.where(at[1][:, None] == own, jnp.inf, size)
         return kernel.log_sum(size, weights)
 
-    sums = weighted_sweep(term, _log_total, (queries, labels), data, weights, labels)
+    sums = weighted_sweep(
+        term, _log_total, (queries, labels), data, weights, labels, nothing=-jnp.inf
+    )
     return sums + (kernel.log_height(dim) - log_volume)
 
 
@@ -120,4 +125,4 @@ def log_tail_sums(
     fixed = lax.stop_gradient((queries, data, weights))
     lower = weighted_sweep(balance, lambda x: x.sum(0), *fixed) < 0
     sign = jnp.where(lower[:, None], 1, -jnp.ones_like(queries))
-    return weighted_sweep(term, _log_total, (queries, sign), data, weights), lower
+    return weighted_sweep(term, _log_total, (queries, sign), data, weights, nothing=-jnp.inf), lower

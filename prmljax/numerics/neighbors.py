@@ -66,8 +66,9 @@ def _is_proved(last: Array, passed_over: Array, own: Array, queries: Array) -> A
     return (passed_over + (1 - gamma) * own) * max(1 - 4 * gamma, 0) > abs(most)
 
 
-def _search(data: Array, queries: Array, k: int) -> tuple[Array, Array]:
+def _search(data: Array, queries: Array, k: int, real: Array | None) -> tuple[Array, Array]:
     count, dim = data.shape
+    end = count if real is None else real
     # Near ties, which the product cannot order, grow more common with k and with the dimension.
     spare = 2 + dim * (k + 64) // 2048
     balance = math.isqrt(8 * count // ((k + spare) * (dim + 16)))  # choosing against settling
@@ -78,13 +79,16 @@ def _search(data: Array, queries: Array, k: int) -> tuple[Array, Array]:
     wanted = min(k + spare * screened, groups)
 
     members = jnp.pad(data, ((0, groups * size - count), (0, 0))).reshape(groups, size, dim).mT
-    magnitude, centre = _magnitude(data), data.mean(0)
+    counted = jnp.where(jnp.arange(count, dtype=jnp.int32)[:, None] < end, data, 0)
+    magnitude, centre = _magnitude(counted), counted.sum(0) / jnp.asarray(end, data.dtype)
     centred = data - centre
     norms = square_norm(centred)
     lifted = jnp.column_stack([-2 * centred, (1 - _rounding(data)) * norms]) if screened else None
 
     def best_groups(minima: Array, number: int) -> tuple[Array, Array]:
-        values, chosen = lax.top_k(-lax.collapse(minima.swapaxes(0, 1), 1)[:, :groups], number)
+        minima = lax.collapse(minima.swapaxes(0, 1), 1)[:, :groups]
+        used = jnp.arange(groups, dtype=jnp.int32) * size < end
+        values, chosen = lax.top_k(jnp.where(used, -minima, -jnp.inf), number)
         return -values, chosen
 
     def by_differences(block: tuple, _: Array) -> Callable:
@@ -96,13 +100,15 @@ def _search(data: Array, queries: Array, k: int) -> tuple[Array, Array]:
 
     def choose(tiles: Tiles, chunk: Array, scale: Array) -> Array:
         def directly() -> Array:
-            return best_groups(tiles.sweep(by_differences, (chunk, scale)), wanted)[1]
+            return best_groups(tiles.sweep(by_differences, (chunk, scale), real, jnp.inf), wanted)[
+                1
+            ]
 
         if not screened:
             return directly()
         own = square_norm(chunk - centre)
         rows = jnp.column_stack([chunk - centre, jnp.ones_like(own)])
-        bounds, chosen = best_groups(tiles.sweep(by_product, rows), wanted + 1)
+        bounds, chosen = best_groups(tiles.sweep(by_product, rows, real, jnp.inf), wanted + 1)
         proved = _is_proved(bounds[:, k - 1], bounds[:, wanted], own, chunk)
         proved &= jnp.isfinite(8 * (norms.max() + own))
         return lax.cond(proved.all(), lambda: chosen[:, :wanted], directly)
@@ -113,7 +119,7 @@ def _search(data: Array, queries: Array, k: int) -> tuple[Array, Array]:
         rows = lax.collapse(chosen[..., None] * size + jnp.arange(size, dtype=jnp.int32), 1)
         points = jnp.moveaxis(take(members, chosen), 2, 0)
         squares = _squares(chunk.T[..., None, None], points, scale[:, None, None])
-        values, best = lax.top_k(jnp.where(rows < count, -lax.collapse(squares, 1), -jnp.inf), k)
+        values, best = lax.top_k(jnp.where(rows < end, -lax.collapse(squares, 1), -jnp.inf), k)
         return jnp.sqrt(abs(values)) / scale[:, None], jnp.take_along_axis(rows, best, 1)
 
     kept = groups + wanted * size * (dim + 2) // 4
@@ -141,7 +147,12 @@ def _measured_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _measured(*primals), change
 
 
-def k_nearest(data: Array, queries: Array, k: int) -> tuple[Array, Array]:
-    """Distances and indices, (M, k), of finite (N, D) data from finite (M, D) queries."""
-    distances, indices = _search(*lax.stop_gradient((data, queries)), k)
+def k_nearest(
+    data: Array, queries: Array, k: int, count: Array | None = None
+) -> tuple[Array, Array]:
+    """Distances and indices, (M, k), of finite (N, D) data from finite (M, D) queries.
+
+    Rows from `count` on are copies of the last point, which only pad the data.
+    """
+    distances, indices = _search(*lax.stop_gradient((data, queries)), k, count)
     return _measured(data, queries, indices, distances), indices

@@ -4,6 +4,7 @@ The Gamma and the Beta are solved for t, the offset of ln x or logit x from its 
 log tails are concave in t, and t stays exact where x would underflow or round to its mean.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -18,11 +19,12 @@ from prmljax.numerics.elementary import (
     epsilon,
     log_growth,
     log_ratio,
+    polynomial,
     softplus,
     times_exp,
 )
 from prmljax.numerics.roots import bracketed, implicit
-from prmljax.numerics.saddle import beta_log_peak, log_peak
+from prmljax.numerics.saddle import log_parallel_sum, log_peak, stirling
 from prmljax.numerics.tails import (
     Tails,
     beta_tails,
@@ -76,6 +78,15 @@ def _offset_bound(log_level: Array, a: Array, log_scale: Array) -> Array:
     return (log_level + jnp.log(a) - log_scale - noise) / a
 
 
+def _rough_score(log_p: Array, log_q: Array | float) -> Array:
+    """The Gaussian's quantile to 5e-4, as a start (Abramowitz and Stegun 26.2.23)."""
+    t = jnp.sqrt(-2 * jnp.minimum(log_p, log_q))
+    size = t - polynomial((2.515517, 0.802853, 0.010328), t) / polynomial(
+        (1.0, 1.432788, 0.189269, 0.001308), t
+    )
+    return jnp.where(log_p < log_q, -size, size)
+
+
 def _fisher_start(z: Array, a: Array, b: Array | float) -> Array:
     """Abramowitz and Stegun 26.5.22, which holds for shapes of about 1 and more."""
     u, v = 1 / (2 * a.clip(0.75) - 1), 1 / (2 * jnp.maximum(b, 0.75) - 1)
@@ -112,7 +123,7 @@ def gamma_offset(a: Array, p: Array, q: Array) -> Array:
     a, log_p, log_q = lax.stop_gradient(params)
     low = _offset_bound(log_p, a, log_peak(a) + a)
     high = jnp.log1p(jnp.sqrt(-2 * log_q / a) + (1 - log_q) / a)  # a Chernoff bound
-    z = lax.stop_gradient(normal_quantile(p, q))
+    z = _rough_score(log_p, log_q)
     cube_root = (z / (3 * jnp.sqrt(a)) - 1 / (9 * a)).clip(-1)  # Wilson and Hilferty
     t = halley(partial(gamma_local, a), log_p, log_q, 3 * jnp.log1p(cube_root), low, high)
     return implicit(gamma_residual, t, params)
@@ -128,11 +139,13 @@ def beta_point(a: Array, b: Array, t: Array) -> tuple[Array, Array, Array]:
     return x, y, jnp.expm1(fall) * jnp.where(up, -b * x, a * y)
 
 
-def beta_local(a: Array, b: Array, t: Array) -> tuple[Tails, Array, Array]:
+def beta_local(
+    a: Array, b: Array, t: Array, peak: Array | None = None
+) -> tuple[Tails, Array, Array]:
     x, y, gap = beta_point(a, b, t)
     logit = t + log_ratio(a, b)
     log_x, log_y = -softplus(-logit), -softplus(logit)
-    return beta_tails(a, b, x, y, log_x, log_y, gap), gap, (a + b) * x * y
+    return beta_tails(a, b, x, y, log_x, log_y, gap, peak), gap, (a + b) * x * y
 
 
 def _beta_residual(t: Array, a: Array, b: Array, *levels: Array) -> tuple[Array, Array]:
@@ -140,10 +153,12 @@ def _beta_residual(t: Array, a: Array, b: Array, *levels: Array) -> tuple[Array,
 
 
 def _solve_beta(a: Array, b: Array, log_p: Array, log_q: Array, start: Array) -> Array:
-    peak = beta_log_peak(a, b)
-    low = _offset_bound(log_p, a, peak + (a + b) * log_growth(b, a))
-    high = -_offset_bound(log_q, b, peak + (a + b) * log_growth(a, b))
-    return halley(partial(beta_local, a, b), log_p, log_q, start, low, high)
+    # What is done for both shapes is done on one array, which compiles once.
+    shapes, levels = jnp.stack([a, b, a + b]), jnp.stack([log_p, log_q])
+    rests, own = stirling(shapes), shapes[:2]
+    peak = (log_parallel_sum(a, b) - LOG_2PI) / 2 + rests[2] - rests[0] - rests[1]
+    bounds = _offset_bound(levels, own, peak + shapes[2] * log_growth(own[::-1], own))
+    return halley(partial(beta_local, a, b, peak=peak), log_p, log_q, start, bounds[0], -bounds[1])
 
 
 @jax.jit
@@ -151,7 +166,7 @@ def beta_offset(a: Array, b: Array, p: Array, q: Array) -> Array:
     """logit x − ln(a / b), for x the quantile of Beta(a, b)."""
     a, b, p, q = jnp.broadcast_arrays(a, b, p, q)
     params = (a, b, *log_levels(p, q))
-    start = _fisher_start(normal_quantile(p, q), a, b)
+    start = _fisher_start(_rough_score(*params[2:]), a, b)
     t = _solve_beta(*lax.stop_gradient((*params, start)))
     return implicit(_beta_residual, t, params)
 
@@ -169,8 +184,11 @@ def student_quantile(df: Array, p: Array, q: Array) -> Array:
     median = outside >= 1
     outside = jnp.where(median, 0.5, outside)
     # The offset of the Beta(½, df / 2) is ln z². Start from Wallace's transform of the normal.
-    w = (ndtri(outside / 2) * (8 * df + 3) / (8 * df + 1)) ** 2 / df
+    levels = log_levels(1 - outside, outside)
+    # Near the median z is small, so it comes from its own series.
+    z = jnp.where(outside > 0.9, (1 - outside) * 1.2533, _rough_score(levels[1] - math.log(2), 0.0))
+    w = (z * (8 * df + 3) / (8 * df + 1)) ** 2 / df
     start = jnp.log(-df * jnp.expm1(-w)) + w
-    t = _solve_beta(jnp.full_like(df, 0.5), df / 2, *log_levels(1 - outside, outside), start)
+    t = _solve_beta(jnp.full_like(df, 0.5), df / 2, *levels, start)
     size = jnp.where(median, 0, jnp.exp(t / 2))
     return implicit(_student_residual, jnp.where(p < q, -size, size), params)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prmljax.numerics.elementary import any_true
 from prmljax.numerics.sharding import may_be_sharded, varying_like
 
 _LANES, _SMALL = 32, 4096
@@ -26,6 +27,11 @@ def threefry(seed: Array, x: Array, y: Array) -> tuple[Array, Array]:
             y = x ^ ((y << turn) | (y >> (32 - turn)))
         x, y = x + keys[block % 3], y + keys[(block + 1) % 3] + block
     return x, y
+
+
+def counts_draws(key: Array) -> bool:
+    """Whether each number's random bits hash its index, and so ignore the size of the array."""
+    return jax.config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
 
 
 def _to_uniform(bits: Array) -> Array:
@@ -62,7 +68,7 @@ def _in_whole_rounds(attempt: Callable[..., Array], params: tuple[Array, ...]) -
         return jnp.where(values == jnp.inf, fresh, values), count + 1
 
     state = jnp.full_like(params[0], jnp.inf), jnp.uint32(0)
-    return lax.while_loop(lambda state: (state[0] == jnp.inf).any(), retry, state)[0]
+    return lax.while_loop(lambda state: any_true(state[0] == jnp.inf), retry, state)[0]
 
 
 def _in_lanes(attempt: Callable[..., Array], params: tuple[Array, ...]) -> Array:
@@ -83,7 +89,9 @@ def _in_lanes(attempt: Callable[..., Array], params: tuple[Array, ...]) -> Array
     bits = ((values == jnp.inf).astype(jnp.uint32) << index % _LANES).reshape(-1, _LANES)
     pending = bits.sum(1, dtype=jnp.uint32)
     state = values, pending, jnp.ones_like(pending)
-    return lax.while_loop(lambda state: state[1].any(), retry, state)[0][:size].reshape(shape)
+    return lax.while_loop(lambda state: any_true(state[1] != 0), retry, state)[0][:size].reshape(
+        shape
+    )
 
 
 def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: Array) -> Array:

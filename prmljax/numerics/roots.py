@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import divide, epsilon, nan_unless
+from prmljax.numerics.elementary import any_true, divide, epsilon, nan_unless
 
 _MAX_STEPS = 100
 
@@ -49,7 +49,9 @@ def bracketed(
 
     start, low, high = jnp.broadcast_arrays(start, low, high)
     state = jnp.clip(start, low, high), low, high, jnp.zeros_like(start, bool), 0
-    x, _, _, done, _ = lax.while_loop(lambda s: ~s[3].all() & (s[4] < _MAX_STEPS), iterate, state)
+    x, _, _, done, _ = lax.while_loop(
+        lambda s: any_true(~s[3]) & (s[4] < _MAX_STEPS), iterate, state
+    )
     return nan_unless(done, x)
 
 
@@ -81,4 +83,4 @@ def first_integer(holds: Callable[[Array], Array], low: Array, high: Array) -> A
         return jnp.where(open_ & ~ok, mid, bounds[0]), jnp.where(open_ & ok, mid, bounds[1])
 
     low, high = jnp.broadcast_arrays(low, high)
-    return lax.while_loop(lambda bounds: middle(bounds)[1].any(), halve, (low, high))[1]
+    return lax.while_loop(lambda bounds: any_true(middle(bounds)[1]), halve, (low, high))[1]

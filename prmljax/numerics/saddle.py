@@ -50,7 +50,10 @@ def stirling_slope(x: Array) -> Array:
     steps, numbers, small, low, r = _shift(x)
     series = -r * r * polynomial([b / (2 * k) for k, b in enumerate(numbers, 1)], r * r)
     inverse = divide(1.0, low)
-    harmonic = sum(1 / (low + j) for j in range(1, steps)) + (r + inverse) / 2
+    top, bottom = jnp.ones_like(low), low + 1  # Σ 1 / (low + j) as one quotient, so one kernel
+    for j in range(2, steps):
+        top, bottom = top * (low + j) + bottom, bottom * (low + j)
+    harmonic = top / bottom + (r + inverse) / 2
     return series + jnp.where(small, jnp.log(1 + steps * inverse) - harmonic, 0)
 
 

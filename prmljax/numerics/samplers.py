@@ -1,5 +1,6 @@
 """Exact draws at any parameter size. One draw is made for each element of the parameters.
 
+Random bits are asked for with the parameters' axes first, so that padding those changes no draw.
 Every acceptance test is written so that NaN is accepted: a bad parameter ends the loop.
 """
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.elementary import (
+    any_true,
     by_precision,
     divide,
     epsilon,
@@ -53,7 +55,7 @@ def gamma_offset_draw(key: Array, a: Array) -> Array:
 
 def exponential_draw(key: Array, like: Array) -> Array:
     """Both ends keep their resolution: a fair coin picks the half, and a uniform the place."""
-    u, coin = open_uniform(key, jnp.stack([like, like]))
+    u, coin = jnp.unstack(open_uniform(key, jnp.stack([like, like], -1)), axis=-1)
     return -jnp.where(coin < 0.5, jnp.log(u / 2), jnp.log1p(-u / 2))
 
 
@@ -63,8 +65,8 @@ def gamma_draw(key: Array, a: Array, rate: Array) -> Array:
 
 def beta_draw(key: Array, a: Array, b: Array) -> tuple[Array, Array]:
     """x and 1 − x, each to full relative precision."""
-    offsets = gamma_offset_draw(key, jnp.stack([a, b]))
-    return beta_point(a, b, offsets[0] - offsets[1])[:2]
+    offsets = gamma_offset_draw(key, jnp.stack([a, b], -1))
+    return beta_point(a, b, offsets[..., 0] - offsets[..., 1])[:2]
 
 
 def below_one(x: Array) -> Array:
@@ -93,8 +95,8 @@ def _search(key: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
         return jnp.where(go, k - 1, k), mass, tail + mass
 
     start = jnp.zeros_like(first), first, jnp.ones_like(first, bool)
-    k, mass, _ = lax.while_loop(lambda s: s[2].any(), up, start)
-    return lax.while_loop(lambda s: ((s[2] < level) & (s[0] > 0)).any(), down, (k, mass, mass))[0]
+    k, mass, _ = lax.while_loop(lambda s: any_true(s[2]), up, start)
+    return lax.while_loop(lambda s: any_true((s[2] < level) & (s[0] > 0)), down, (k, mass, mass))[0]
 
 
 def _hat(

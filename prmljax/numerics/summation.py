@@ -1,32 +1,36 @@
 """Accurate sums over the rows of a table, whole or by group, in bounded memory.
 
 Rows are read a block at a time, so no term is ever stored for all of them. A float32
-accumulator drifts once it has taken a few thousand rows, so a large group is dealt out over
-several accumulators, its slots, which are then added in a compensated tree.
+accumulator drifts once it has taken a few thousand rows, so float32 terms are added in float64,
+within a scope. Where no wider type is fast, as for float64 data or on a TPU, each block is
+summed without error to speak of, and the blocks are added with compensation.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from prmljax.numerics.blocks import CPU_BLOCK, WIDE_BLOCK, fold_blocks
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.matrices import from_triangle, outer
+from prmljax.numerics.padding import floor_power
 from prmljax.numerics.sharding import varying_like
 
 MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
-_ROWS_PER_SLOT = 256
+_RUN = 256  # rows in one matrix product
+_FEW = 4096  # numbers, for which the CPU's kernel suits a GPU too
 _NARROW = 30  # numbers in a row of terms
-_CPU_BLOCK, _WIDE_BLOCK = 2**18, 2**23  # numbers in a block
-
-T = TypeVar("T")
-Term = Callable[[Any, Any], tuple]
+_CPU_ROWS = 2**14
+_TPU_ROWS = 2**14  # few enough that what `_split_sums` leaves over does not drift in float32
 
 
 class Outer(NamedTuple):
@@ -34,6 +38,12 @@ class Outer(NamedTuple):
 
     left: Array
     right: Array
+
+
+class _Plan(NamedTuple):
+    term: Callable[[Any, Any], tuple]
+    num_groups: int
+    finish: Callable[..., tuple] | None
 
 
 def take(table: Array, ids: Array) -> Array:
@@ -44,121 +54,9 @@ def _add_at(table: Array, ids: Array, values: Array) -> Array:
     return table.at[ids].add(values, mode="drop", wrap_negative_indices=False)
 
 
-def per_platform(run: Callable[[int], T], numbers: int) -> T:
-    """`run(block size)`. A CPU wants blocks that fit its cache, and an accelerator wide ones."""
-    if numbers <= _CPU_BLOCK:
-        return run(_WIDE_BLOCK)
-    return lax.platform_dependent(cpu=partial(run, _CPU_BLOCK), default=partial(run, _WIDE_BLOCK))
-
-
-def _fold(step: Callable, state: T, rows: Any, size: int, padded: bool = False) -> T:
-    """Run `step(state, block, row numbers, is_new)` over blocks of at most `size` rows.
-
-    The last block overlaps its neighbour, which needs neither padding nor a second kernel;
-    `is_new` is false on the overlap. `padded` copies the rows into blocks instead, for
-    derivatives: the transpose of each slice would write an array as long as all the rows.
-    """
-    count = len(jax.tree.leaves(rows)[0])
-    if count <= size:
-        return step(state, rows, jnp.arange(count, dtype=jnp.int32), jnp.ones(count, bool))
-    size = 1 << (max(size, 1).bit_length() - 1)  # XLA vectorises only blocks that split evenly
-
-    def in_blocks(x: Array) -> Array | None:
-        if not (padded and x.ndim):
-            return None
-        filler = jnp.broadcast_to(lax.stop_gradient(x[-1]), (-count % size, *x.shape[1:]))
-        return jnp.concatenate([x, filler]).reshape(-1, size, *x.shape[1:])
-
-    def advance(state: T, at: tuple[Array, Any]) -> tuple[T, None]:
-        first, copies = at
-        start = first if padded else jnp.minimum(first, count - size)
-
-        def cut(x: Array, copy: Array) -> Array:
-            return x if not x.ndim else copy if padded else lax.dynamic_slice_in_dim(x, start, size)
-
-        row = start + jnp.arange(size, dtype=jnp.int32)
-        return step(
-            state, jax.tree.map(cut, rows, copies), row, (row >= first) & (row < count)
-        ), None
-
-    firsts = jnp.arange(0, count, size, dtype=jnp.int32)
-    return lax.scan(advance, state, (firsts, jax.tree.map(in_blocks, rows)))[0]
-
-
-class Groups(NamedTuple):
-    """Each row's group, each group's rows, and where each group's slots start."""
-
-    ids: Array
-    sizes: Array
-    first_slot: Array
-
-    @classmethod
-    def of(cls, ids: Array, count: int) -> "Groups":
-        """Rows whose id is outside [0, count) belong to no group."""
-
-        def tally(numbers: int) -> Array:
-            # An accelerator's threads queue for a counter, so a large group needs several.
-            copies = 1 if numbers == _CPU_BLOCK else max(1, min(len(ids), numbers) // (count or 1))
-
-            def step(sizes: Array, block: Array, row: Array, is_new: Array) -> Array:
-                if copies > 1:
-                    block = jnp.where((block >= 0) & (block < count), block, -1)
-                    block = block * copies + row % copies
-                return _add_at(sizes, block, is_new.astype(jnp.int32))
-
-            zeros = varying_like(jnp.zeros(count * copies, jnp.int32), ids)
-            return _fold(step, zeros, ids, numbers).reshape(count, copies).sum(1, dtype=jnp.int32)
-
-        sizes = tally(_CPU_BLOCK) if len(ids) <= _CPU_BLOCK else per_platform(tally, len(ids))
-        slots = jnp.maximum(-(-sizes // _ROWS_PER_SLOT), 1)
-        return cls(ids, sizes, jnp.cumulative_sum(slots, dtype=jnp.int32, include_initial=True))
-
-    @property
-    def capacity(self) -> int:
-        return len(self.sizes) + len(self.ids) // _ROWS_PER_SLOT
-
-    def slot(self, ids: Array, row: Array, is_new: Array) -> Array:
-        def dealt() -> Array:
-            # A hash of the row number, so that no period in the data can favour one slot.
-            mixed = row.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
-            mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)
-            first = take(self.first_slot, ids)
-            slots = take(self.first_slot, ids + 1) - first
-            lane = ((mixed >> 8).astype(jnp.float32) * 2.0**-24) * slots.astype(jnp.float32)
-            return first + jnp.minimum(lane.astype(jnp.int32), slots - 1)
-
-        slot = lax.cond(self.first_slot[-1] > len(self.sizes), dealt, lambda: ids)
-        return jnp.where(is_new & (ids >= 0) & (ids < len(self.sizes)), slot, self.capacity)
-
-    def collect(self, sums: tuple[Array, ...]) -> tuple[Total, ...]:
-        """Add up each group's slots, pairwise."""
-        totals = tuple(map(Total.of, sums))
-        levels = (len(self.ids) // _ROWS_PER_SLOT).bit_length()
-        most = jnp.diff(self.first_slot).max()
-
-        def add_level(totals: tuple, stride: Array, end: Array) -> tuple:
-            partner = jnp.arange(self.capacity, dtype=jnp.int32) + stride
-
-            def add(total: Total) -> Total:
-                other = Total(*(take(part, partner) for part in total))
-                return total.plus(other).where(trailing(partner < end, total[0].ndim - 1), total)
-
-            return tuple(map(add, totals))
-
-        def tree() -> tuple:
-            marks = _add_at(jnp.zeros(self.capacity, jnp.int32), self.first_slot[:-1], jnp.int32(1))
-            end = take(self.first_slot, jnp.cumsum(marks, dtype=jnp.int32))
-
-            def step(totals: tuple, stride: Array) -> tuple[tuple, None]:
-                return lax.cond(
-                    stride < most, add_level, lambda t, *_: t, totals, stride, end
-                ), None
-
-            return lax.scan(step, totals, 1 << jnp.arange(levels, dtype=jnp.int32))[0]
-
-        if levels:
-            totals = lax.cond(most > 1, tree, lambda: totals)
-        return jax.tree.map(lambda x: take(x, self.first_slot[:-1]), totals)
+def _as_type(x: Array, dtype: Any) -> Array:
+    """Floats in this type. Counts stay integers, which are exact and quicker to add."""
+    return x.astype(dtype) if x.dtype.kind == "f" else x
 
 
 def _formed(part: Array | Outer) -> Array:
@@ -166,7 +64,7 @@ def _formed(part: Array | Outer) -> Array:
 
 
 def _paired_columns(parts: tuple) -> list[Array]:
-    """Terms as plain columns, two to a complex number.
+    """Terms as plain columns: the counts, and then the floats, two to a complex number.
 
     A CPU does not vectorise over a short last axis, and it scatters a complex number as fast as
     a real one.
@@ -178,11 +76,12 @@ def _paired_columns(parts: tuple) -> list[Array]:
             columns += [left[i] * right[j] for i in range(len(left)) for j in range(i + 1)]
         else:
             columns += jnp.unstack(part, axis=1) if part.ndim == 2 else [part]
-    odd = columns[len(columns) // 2 * 2 :]
-    return [*map(lax.complex, columns[::2], columns[1::2]), *odd]
+    counts, floats = ([x for x in columns if x.dtype.kind == kind] for kind in "if")
+    odd = floats[len(floats) // 2 * 2 :]
+    return [*counts, *map(lax.complex, floats[::2], floats[1::2]), *odd]
 
 
-def _from_paired_columns(sums: list[Array], parts: tuple) -> tuple[Array, ...]:
+def _from_paired_columns(sums: list[Array], parts: tuple) -> list[Array]:
     columns = iter([c for x in sums for c in ([x.real, x.imag] if x.dtype.kind == "c" else [x])])
 
     def whole(part: Any) -> Array:
@@ -193,72 +92,187 @@ def _from_paired_columns(sums: list[Array], parts: tuple) -> tuple[Array, ...]:
             jnp.stack(list(islice(columns, part.shape[1])), 1) if part.ndim == 2 else next(columns)
         )
 
-    return tuple(map(whole, parts))
+    return list(map(whole, parts))
 
 
-def _block_sum(part: Array | Outer, is_new: Array) -> Array:
+def _block_sum(part: Array | Outer, is_new: Array, dtype: Any) -> Array:
     part = jax.tree.map(lambda x: jnp.where(trailing(is_new, x.ndim - 1), x, 0), part)
     if not isinstance(part, Outer):
-        return part.sum(0)
+        return part.astype(dtype).sum(0)
     # A reduction is a tree, but a matrix product adds its rows one after another.
-    run = min(len(is_new), _ROWS_PER_SLOT)
+    run = min(len(is_new), _RUN)
     pad = [(0, -len(is_new) % run)] + [(0, 0)] * (part.left.ndim - 1)
     runs = (jnp.pad(x, pad).reshape(-1, run, *x.shape[1:]) for x in part)
-    return jnp.einsum("rn...i,rn...j->r...ij", *runs, precision=lax.Precision.HIGHEST).sum(0)
+    products = jnp.einsum("rn...i,rn...j->r...ij", *runs, precision=lax.Precision.HIGHEST)
+    return products.astype(dtype).sum(0)
 
 
-def _sum(term: Term, rows: Any, table: Any, groups: Groups | None, padded: bool) -> tuple:
-    def parts(rows: Any, ids: Array | None) -> tuple:
-        return term(rows, table if ids is None else jax.tree.map(lambda x: take(x, ids), table))
+def _split_sums(total: Total, ids: Array, x: Array) -> Total:
+    """Add a block to each group's total, by extraction (Rump, Ogita and Oishi 2008).
 
-    def terms(rows: Any, ids: Array | None) -> list[Array]:
-        return [_formed(part) for part in parts(rows, ids)]
+    Rounded to the last place of a bound on their sum, the terms add up exactly in any order.
+    What that leaves over is too small for its own drift to matter.
+    """
+    zeros = jnp.zeros_like(total.value)
+    if x.dtype.kind == "i":
+        return total.plus(_add_at(zeros, ids, x.astype(zeros.dtype)))
+    bound = 4 * _add_at(zeros, ids, abs(lax.stop_gradient(x)))
+    shift = take(jnp.where(jnp.isfinite(2 * bound), bound, 0), ids)
+    high = (x + shift) - shift
+    low = jnp.where(shift == 0, 0, x - high)
+    return total.plus(Total(_add_at(zeros, ids, high), _add_at(zeros, ids, low)))
 
-    rows = rows, None if groups is None else groups.ids
-    like, held = jax.eval_shape(terms, *rows), jax.eval_shape(parts, *rows)
-    sizes = [math.prod(x.shape[1:]) for x in jax.tree.leaves((rows, like if groups else held))]
-    count, width = len(like[0]), max(sizes)
 
-    def whole(numbers: int) -> tuple:
-        def add(totals: tuple, block: Any, _: Array, is_new: Array) -> tuple:
-            pairs = zip(totals, parts(*block), strict=True)
-            return tuple(total.plus(_block_sum(part, is_new)) for total, part in pairs)
+def _as_total(x: Array | Total, dtype: Any) -> Total:
+    if isinstance(x, Total):
+        return x
+    value = x.astype(dtype)
+    # A GPU's compiler may drop a cast down and up again, but not a stated rounding.
+    rounded = x if x.dtype == dtype else lax.reduce_precision(x, 8, 23)
+    return Total(value, lax.stop_gradient(x - rounded).astype(dtype))
 
-        zeros = tuple(Total.of(jnp.zeros(x.shape[1:], x.dtype)) for x in like)
-        return _fold(add, varying_like(zeros, rows, table), rows, numbers // width, padded)
 
-    def into_slots(groups: Groups, numbers: int) -> tuple:
-        narrow = numbers == _CPU_BLOCK and sum(math.prod(x.shape[1:]) for x in like) <= _NARROW
+def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
+    rows, table, ids, count = arrays
+    leaves = jax.tree.leaves(rows)
+    dtype, length, groups = leaves[0].dtype, len(leaves[0]), plan.num_groups
+    widened = dtype == np.float32 and platform != "tpu"
+    wide = np.dtype(np.float64) if widened else dtype
+    working = wide if plan.finish else dtype
 
-        def lanes(block: Any) -> list[Array]:
-            return _paired_columns(parts(*block)) if narrow else terms(*block)
+    @jax.jit  # so that `eval_shape` and the loop share one trace
+    def parts(rows: Any, ids: Array | None, table: Any) -> tuple:
+        table = table if ids is None else jax.tree.map(lambda x: take(x, ids), table)
+        return plan.term(*jax.tree.map(partial(_as_type, dtype=working), (rows, table)))
 
-        def add(sums: list, block: Any, row: Array, is_new: Array) -> list:
-            slot = groups.slot(block[1], row, is_new)
-            return [_add_at(s, slot, x) for s, x in zip(sums, lanes(block), strict=True)]
+    def shapes(size: int) -> tuple:
+        def block(x: Array) -> Array:
+            return x[:size] if x.ndim else x
 
-        shapes = jax.eval_shape(lanes, rows)
-        zeros = [jnp.zeros((groups.capacity, *x.shape[1:]), x.dtype) for x in shapes]
-        zeros = varying_like(zeros, rows, table)
-        sums = _fold(add, zeros, rows, numbers // (math.isqrt(width) if narrow else width), padded)
-        return _from_paired_columns(sums, held) if narrow else tuple(sums)
+        return jax.eval_shape(lambda: parts(*jax.tree.map(block, (rows, ids)), table))
 
-    run = whole if groups is None else partial(into_slots, groups)
-    sums = per_platform(run, count * width)
-    return sums if groups is None else groups.collect(sums)
+    def zeros(like: list, lead: tuple[int, ...], dtype: Any = None) -> list[Array]:
+        made = [jnp.zeros(lead + x.shape[1:], dtype or x.dtype) for x in like]
+        return varying_like(made, rows, table, ids)
+
+    def fold(step: Callable, state: Any) -> Any:
+        def advance(state: Any, block: tuple, row: Array, is_new: Array) -> Any:
+            own = is_new if ids is None else jnp.where(is_new, block[1], -1)
+            return step(state, parts(*block, table), own, row)
+
+        return fold_blocks(advance, state, (rows, ids), size, count, padded)
+
+    def whole() -> list:
+        def add(sums: list, parts: tuple, is_new: Array, _: Array) -> list:
+            pairs = zip(sums, (_block_sum(x, is_new, wide) for x in parts), strict=True)
+            return [s + x if widened else s.plus(x) for s, x in pairs]
+
+        start = zeros(like, (), wide)
+        return fold(add, start if widened else list(map(Total.of, start)))
+
+    def by_extraction() -> list:
+        def add(totals: list, parts: tuple, ids: Array, _: Array) -> list:
+            return [_split_sums(t, ids, _formed(x)) for t, x in zip(totals, parts, strict=True)]
+
+        return fold(add, list(map(Total.of, zeros(like, (groups,), dtype))))
+
+    def by_scatter() -> list:
+        # An accelerator's threads queue for an accumulator, so a large group needs several.
+        copies = 1 if platform == "cpu" else max(1, size // max(groups, 1))
+        # JAX transposes outside the scope, where its rule for a complex number narrows it.
+        paired = platform == "cpu" and not padded
+        paired &= sum(math.prod(x.shape[1:]) for x in like) <= _NARROW
+
+        def lanes(parts: tuple) -> list[Array]:
+            parts = jax.tree.map(partial(_as_type, dtype=wide), parts)
+            return _paired_columns(parts) if paired else list(map(_formed, parts))
+
+        def add(sums: list, parts: tuple, ids: Array, row: Array) -> list:
+            if copies > 1:
+                ids = jnp.where((ids >= 0) & (ids < groups), ids * copies + row % copies, -1)
+            return [_add_at(s, ids, x) for s, x in zip(sums, lanes(parts), strict=True)]
+
+        sums = fold(add, zeros(jax.eval_shape(lanes, held), (groups * copies,)))
+        if copies > 1:
+            sums = [x.reshape(groups, copies, *x.shape[1:]).sum(1, x.dtype) for x in sums]
+        return [x.astype(wide) for x in (_from_paired_columns(sums, held) if paired else sums)]
+
+    def rows_in_block(width: int) -> int:
+        if platform == "cpu":
+            most = min(_CPU_ROWS, 4 * CPU_BLOCK // width)
+            most = max(most, groups * (not widened))  # extraction visits every group
+        else:
+            most = WIDE_BLOCK // width
+            most = min(most, _TPU_ROWS) if dtype == wide == np.float32 and groups else most
+        return length if length <= most else floor_power(most)
+
+    with jax.enable_x64(True) if widened else contextlib.nullcontext():
+        width = max(math.prod(x.shape[1:]) for x in leaves)
+        held = shapes(rows_in_block(max(width, 1)))
+        like = jax.eval_shape(lambda parts: list(map(_formed, parts)), held)
+        made = jax.tree.leaves(held if ids is None else like)
+        size = rows_in_block(max(1, width, *(math.prod(x.shape[1:]) for x in made)))
+        sums = whole() if ids is None else by_scatter() if widened else by_extraction()
+        if plan.finish:
+            sums = [sums[0], *plan.finish(*(x if widened else x.value for x in sums))]
+        return tuple(_as_total(x, dtype) for x in sums)
+
+
+def _sum(plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
+    def on(platform: str) -> Callable[[], tuple]:
+        return partial(_sum_on, platform, plan, padded, *arrays)
+
+    if arrays[-1] is not None:  # only a call on concrete arrays has padding, and it runs at once
+        return on(jax.default_backend())()
+    if sum(x.size for x in jax.tree.leaves(arrays[0])) <= _FEW:
+        return lax.platform_dependent(tpu=on("tpu"), default=on("cpu"))
+    return lax.platform_dependent(cpu=on("cpu"), tpu=on("tpu"), default=on("gpu"))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def sum_rows(term: Term, rows: Any, table: Any, groups: Groups | None) -> tuple[Total, ...]:
+def _differentiable_sum(plan: _Plan, rows: Any, table: Any, ids: Any, count: Any) -> tuple:
+    return _sum(plan, False, rows, table, ids, count)
+
+
+@_differentiable_sum.defjvp
+def _sum_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    def padded(rows: Any, table: Any) -> tuple:
+        return _sum(plan, True, rows, table, *primals[2:])
+
+    return _differentiable_sum(plan, *primals), jax.jvp(padded, primals[:2], tangents[:2])[1]
+
+
+def sum_rows(
+    term: Callable[[Any, Any], tuple],
+    rows: Any,
+    table: Any = (),
+    *,
+    ids: Array | None = None,
+    num_groups: int | None = None,
+    count: Array | None = None,
+    finish: Callable[..., tuple] | None = None,
+) -> tuple[Total, ...]:
     """Sum each array of `term(rows, table)` over axis 0, within groups if there are any.
 
-    `term` acts row by row, and closes over no traced value. A scalar in `rows` holds for
-    every row. With groups, `table` has an entry for each, and `term` sees each row's own.
+    Args:
+        term: Acts row by row, and closes over no traced value. Its first part may be int32.
+        rows: Floats of one type. A scalar among them holds for every row.
+        table: With groups, it has an entry for each, and `term` sees each row's own.
+        ids: Each row's group. One outside [0, `num_groups`) belongs to none.
+        num_groups: The number of sums.
+        count: How many of the rows are real. The rest are padding, and take no time.
+        finish: With it, `term` too works in the accumulators' type, and the results are the
+            first sum and then `finish(*sums)`, taken before any of them is rounded. Such a
+            sum is not for differentiating, and without groups it takes no `Outer`.
     """
-    return _sum(term, rows, table, groups, padded=False)
+    return _differentiable_sum(_Plan(term, num_groups or 0, finish), rows, table, ids, count)
 
 
-@sum_rows.defjvp
-def _sum_rows_jvp(term: Term, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    padded = partial(_sum, term, groups=primals[2], padded=True)
-    return sum_rows(term, *primals), jax.jvp(padded, primals[:2], tangents[:2])[1]
+def group_sizes(ids: Array, num_groups: int, dtype: Any, count: Array | None) -> Array:
+    """How many rows each group has, as floats."""
+
+    def one(rows: Array, _: tuple) -> tuple[Array]:
+        return (jnp.ones_like(rows, jnp.int32),)
+
+    rows = jnp.zeros_like(ids, dtype)
+    return sum_rows(one, rows, ids=ids, num_groups=num_groups, count=count)[0].value

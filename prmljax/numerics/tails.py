@@ -6,6 +6,7 @@ it for any size of shape, and differentiates under the integral sign.
 """
 
 import math
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array, lax
 
 from prmljax.numerics.elementary import (
     LOG_2PI,
+    any_true,
     by_precision,
     divide,
     epsilon,
@@ -36,6 +38,12 @@ from prmljax.numerics.saddle import (
 )
 
 _SMALL_SHAPE = 0.4
+_no_small_shapes = jax.make_user_context(False)  # its value is part of the key of compiled code
+
+
+def shapes_at_least(least: float) -> AbstractContextManager:
+    """A scope in which no shape is below `least`, so that tails may compile without their form."""
+    return _no_small_shapes(bool(least >= _SMALL_SHAPE))
 
 
 class Tails(NamedTuple):
@@ -95,6 +103,8 @@ def _mend_small_shape(
 
     That tail is then 1 − O(a), and its complement needs every term to be a multiple of `a`.
     """
+    if _no_small_shapes.value:
+        return log_near
     nodes = by_precision(a, 20, 64)
 
     def integrand(u: Array, a: Array, x: Array, b: Array | None = None) -> Array:
@@ -117,7 +127,7 @@ def _mend_small_shape(
             log_scale = shape * (rises[0] - rises[1]) - jnp.log1p(divide(shape, b))
         return jnp.where(use, shape * log_x + log_scale + jnp.log1p(shape * rest), log_near)
 
-    return lax.cond(use.any(), mend, lambda: log_near)
+    return lax.cond(any_true(use), mend, lambda: log_near)
 
 
 @jax.jit
@@ -164,8 +174,10 @@ def beta_tails(
     log_x: Array | None = None,
     log_y: Array | None = None,
     gap: Array | None = None,
+    peak: Array | None = None,
 ) -> Tails:
-    """The tails of Beta(a, b) at x = 1 − y. `gap` is (a + b) x − a."""
+    """The tails of Beta(a, b) at x = 1 − y. `gap` is (a + b) x − a, and `peak` `beta_log_peak`."""
+    peak = beta_log_peak(a, b) if peak is None else peak
     gap = b * x - a * y if gap is None else gap
     log_x, log_y = (log(x) if log_x is None else log_x), (log(y) if log_y is None else log_y)
     a, b, x, y, log_x, log_y, gap = jnp.broadcast_arrays(a, b, x, y, log_x, log_y, gap)
@@ -176,7 +188,7 @@ def beta_tails(
     log_x = jnp.where(end, -1, log_x)
 
     log_hazard = -jnp.log(_beta_mills_ratio(a, b, x, y, gap))
-    log_near = beta_log_peak(a, b) - split_deviance(a, b, x, y, log_x, log_y, gap) - log_hazard
+    log_near = peak - split_deviance(a, b, x, y, log_x, log_y, gap) - log_hazard
     log_near = _mend_small_shape(log_near, a < _SMALL_SHAPE, a, b, x, log_x)
     edge = jnp.where(end & (a == 1), b * x, 0)
     return Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard, edge)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.summation import per_platform
+from prmljax.numerics.blocks import per_platform, unless_padding
 
 ALIGNMENT = 256
 """Where there are several blocks of points, their length is a multiple of this."""
@@ -58,11 +58,19 @@ class Tiles(NamedTuple):
     pairs: int
     """In one tile."""
 
-    def sweep(self, tile: Tile, queries: Any) -> Any:
-        """Each block's results for each query, as (blocks, queries, ...)."""
+    def sweep(self, tile: Tile, queries: Any, count: Array | None, fill: float) -> Any:
+        """Each block's results for each query, as (blocks, queries, ...).
+
+        Points from `count` on are padding. A block of those alone is skipped, and gives `fill`.
+        """
+
+        def run(at: tuple[Any, Array]) -> Any:
+            return _map_queries(tile(*at), queries, self.pairs // self.rows.shape[1])
 
         def block(at: tuple[Any, Array]) -> Any:
-            return _map_queries(tile(*at), queries, self.pairs // self.rows.shape[1])
+            if count is None or len(self.rows) == 1:
+                return run(at)
+            return unless_padding(at[1][0] < count, run, at, fill)
 
         return lax.map(jax.checkpoint(block), (self.points, self.rows))
 

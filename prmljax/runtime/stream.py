@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
-from tqdm import tqdm
 
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.inputs import is_traced
@@ -54,7 +53,7 @@ def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar
     seen = Position()
     for chunk in itertools.islice(chunks, covered.chunks):
         with _naming(seen.chunks):
-            seen = seen.after(_read(model, chunk).given[0])
+            seen = seen.after(_read(model, chunk).columns[0])
         bar.set_postfix_str(f"skipping chunk {seen.chunks} of {covered.chunks}", refresh=False)
         bar.update(0)
     if seen != covered:
@@ -78,9 +77,9 @@ def stream(
 ) -> M:
     """`model.update(**chunk)` for each chunk in turn, in constant memory.
 
-    The rows are repacked into blocks of a few sizes, so the chunks' lengths cause no compiling,
-    and the next block is read while one is being summed. A bad chunk raises with its number and
-    row, both from 0.
+    The rows are repacked into the blocks that `update` uses, so the chunks' lengths cause no
+    compiling, and the next block is read while one is being summed. A bad chunk raises with its
+    number and row, both from 0.
 
     Args:
         model: A conjugate model.
@@ -103,6 +102,8 @@ def stream(
     if not isinstance(every, numbers.Integral) or every < 1:
         raise ValueError(f"every must be a positive number of chunks, but is {every!r}")
 
+    from tqdm import tqdm
+
     chunks, file = iter(chunks), None if checkpoint is None else Checkpoint(checkpoint, model)
     model, written = file.resume() if file else (model, Position())
     fold, position = Fold(model), written
@@ -112,10 +113,10 @@ def stream(
         for chunk in chunks:
             with _naming(position.chunks):
                 table = _read(fold.model, chunk)
-                table.verify_on_host()  # on the device, its rows will be mixed with others
+                table.verify_rows()  # on the device, its rows will be mixed with others
             fold.add(table, position.chunks)
-            position = position.after(table.given[0])
-            bar.update(len(table.given[0]))
+            position = position.after(table.columns[0])
+            bar.update(len(table))
             if file and position.chunks % every == 0:
                 file.write(fold.settled(), written := position)
         result = fold.settled()

@@ -9,8 +9,7 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-from prmljax.numerics import summation
-from prmljax.numerics.summation import Groups
+from prmljax.numerics import padding, summation
 
 pytestmark = pytest.mark.logic
 
@@ -77,6 +76,8 @@ KERNELS = [
     (neighbors, floats(50_000, 32), floats(4000, 32)),
 ]
 
+SUMS = [kernel[0] for kernel in KERNELS[:4]] + [em]
+
 
 def lowered(platform, f, *args):
     return jax.export.export(jax.jit(f), platforms=[platform])(*args).mlir_module()
@@ -95,49 +96,65 @@ def longest_loop(program):
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel[0].__name__)
-def test_cuda_gets_short_loops_and_no_wide_floats(kernel):
+def test_cuda_gets_short_loops_and_wide_floats_only_in_sums(kernel):
     program = lowered("cuda", *kernel)
     assert longest_loop(program) <= 32
-    assert not re.search(r"f64>|lapack_|callback", program)
+    assert not re.search(r"lapack_|callback", program)
+    assert ("f64>" in program) == (kernel[0] in SUMS)
+
+
+@pytest.mark.parametrize("kernel", KERNELS[:4], ids=lambda kernel: kernel[0].__name__)
+def test_a_tpu_gets_no_wide_floats(kernel):
+    assert "f64>" not in lowered("tpu", *kernel)
 
 
 def test_a_cpu_gets_many_small_blocks():
-    assert longest_loop(lowered("cpu", *KERNELS[0])) == -(-ROWS // 2**18)
+    assert longest_loop(lowered("cpu", *KERNELS[0])) == -(-ROWS // 2**14)
 
 
-def test_no_accumulator_takes_much_of_a_large_group():
-    rows = 100_000
-    skewed = jnp.asarray(np.where(np.arange(rows) % 10, 3, np.arange(rows) % 7), jnp.int32)
-
-    @jax.jit
-    def slots(ids):
-        return Groups.of(ids, 7).slot(ids, jnp.arange(rows, dtype=jnp.int32), jnp.ones(rows, bool))
-
-    assert np.bincount(slots(skewed)).max() < 400
-    program = lowered("cuda", lambda ids: Groups.of(ids, GROUPS).sizes, ids(ROWS))
-    (counters,) = re.findall(r"\}\) : \(tensor<(\d+)xi32>, tensor<\d+x1xi32>", program)
-    assert int(counters) >= 64 * GROUPS
+def test_a_gpu_deals_a_large_group_over_many_accumulators():
+    program = lowered("cuda", *KERNELS[0])
+    accumulators = re.findall(r"\}\) : \(tensor<(\d+)x\w+>, tensor<\d+x1xi32>", program)
+    assert min(map(int, accumulators)) >= 64 * GROUPS
 
 
-@pytest.fixture
-def _wide_kernels(monkeypatch):
+@pytest.fixture(params=["gpu", "tpu"])
+def _as_on_an_accelerator(request, monkeypatch):
+    """Its kernels, and its way of cutting and joining arrays, which is not through the host."""
+
+    def choose(default, **others):
+        return others.get(request.param, default)()
+
     jax.clear_caches()
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
-    monkeypatch.setattr(summation, "_WIDE_BLOCK", 2**19)
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
+    monkeypatch.setattr(padding, "_HOST", None)
+    monkeypatch.setattr(summation, "WIDE_BLOCK", 2**19)
     yield
     jax.clear_caches()
 
 
-@pytest.mark.usefixtures("_wide_kernels")
-def test_the_wide_kernels_give_the_same_numbers():
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+def test_the_kernels_of_an_accelerator_give_the_same_numbers():
     rng, rows = np.random.default_rng(0), 2**19 + 1001
     groups = (1000 ** rng.random(rows, np.float32)).astype(np.int32) - 2  # skewed, some missing
     x = 1000 + rng.standard_normal(rows, np.float32)
-    model = pj.NormalModel.noninformative().update(x, groups=groups, num_groups=998, missing="omit")
     count, total, squares = (np.bincount(groups + 1, (x - 1000.0) ** k)[1:] for k in range(3))
-    np.testing.assert_array_equal(model.count, count)
-    np.testing.assert_allclose(model.mle().loc, 1000 + total / count, rtol=1e-7)
-    np.testing.assert_allclose(model.mle().variance, (squares - total**2 / count) / count, 2e-6)
-    sizes = jax.jit(Groups.of, static_argnums=1)(groups, 900).sizes
-    np.testing.assert_array_equal(sizes, count[:900])
-    np.testing.assert_allclose(pj.Beta(30.0, 70.0).cdf(0.25), stats.beta.cdf(0.25, 30, 70), 1e-5)
+    mean, variance = 1000 + total / count, (squares - total**2 / count) / count
+
+    def update(x, groups, weights=None):
+        options = {"groups": groups, "num_groups": 998, "missing": "omit", "weights": weights}
+        return pj.NormalModel.noninformative().update(x, **options)
+
+    for model in update(*jax.device_put((x, groups))), jax.jit(update)(x, groups):
+        np.testing.assert_array_equal(model.count, count)
+        np.testing.assert_allclose(model.mle().loc, mean, rtol=1e-7)
+        np.testing.assert_allclose(model.mle().variance, variance, 2e-6)
+    np.testing.assert_allclose(update(x, groups, 0.1).count, count * np.float32(0.1), rtol=2e-6)
+
+    a, points = jnp.linspace(30, 40, 21), jnp.array([[0.25], [0.3]])
+    np.testing.assert_allclose(pj.Beta(a, 70.0).cdf(points), stats.beta.cdf(points, a, 70), 1e-5)
+    table = x[:1400].reshape(200, 7)
+    np.testing.assert_allclose(pj.Normal.fit(jnp.asarray(table)).scale, table.std(0, float), 1e-6)
+    d, data = pj.KernelDensity(jnp.asarray(x[:30]), 1.0), x[:30].astype(float)
+    np.testing.assert_allclose(d.prob(x[:5]), stats.norm.pdf(x[:5, None], data).mean(1), 1e-5)

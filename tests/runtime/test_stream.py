@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import prmljax as pj
-from prmljax.runtime import blocks
+from prmljax.core import tally
 from tests.runtime.killed import EVERY, GROUPS, chunks
 from tests.tracing import compilations
 
@@ -23,7 +23,7 @@ stream = partial(pj.stream, progress=False)
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "_NUMBERS", 1024)
+    monkeypatch.setattr(tally, "_NUMBERS", 1024)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_chunks_of_any_lengths_compile_a_few_programs(start, tmp_path):
     start = start.broadcast_to(GROUPS)
     with compilations() as compiled:
         model = stream(start, cut(lengths), checkpoint=tmp_path / "c", every=2)
-    assert len(compiled) <= 7  # a full block, and six lengths of padded ones
+    assert len(compiled) <= 7  # blocks of up to three lengths, and what merges them
     assert_moments(model, want)
     with compilations() as compiled:
         model = stream(start, cut([sum(lengths) - 7, 7]))

@@ -1,0 +1,82 @@
+"""The total weight, the mean and the scatter Σ w (x − mean)(x − mean)ᵀ of scalars or vectors."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.rows import Rows
+from prmljax.numerics.compensated import Total
+from prmljax.numerics.elementary import any_true, epsilon, share, trailing
+from prmljax.numerics.matrices import diagonal, outer, symmetric
+from prmljax.numerics.summation import Outer
+
+_EXACT_ROWS = 5  # float64 holds n Σx² and (Σx)² exactly for so many close float32 numbers
+_TREE = 2**10  # the most roundings in a sum without groups, which is a tree of blocks
+
+
+def _rank(rows: Rows) -> int:
+    return rows.schema.columns[0][1].ndim
+
+
+def _powers(w: Array, x: Array, rank: int) -> tuple[Array, Array | Outer]:
+    first = trailing(w, rank) * x
+    return first, Outer(first, x) if rank else first * x
+
+
+def _about(rows: Rows, count: Array, pivot: Array) -> tuple[Total, Total]:
+    """The mean and the scatter, exact for any pivot. One near the mean leaves nothing to cancel."""
+    rank, pivot = _rank(rows), lax.stop_gradient(pivot)
+    first, second = rows.sum(lambda w, x, pivot: _powers(w, x - pivot, rank), pivot)
+    shift = share(first.value, trailing(count, rank))
+    squares = diagonal(second.value) if rank else second.value
+    constant = first.value * shift >= (1 - 16 * epsilon(shift)) * squares
+    if rank:
+        scatter = Total(*map(symmetric, second)).plus(-outer(shift) * trailing(count, 2))
+        constant = constant[..., None] | constant[..., None, :]
+    else:
+        scatter = second.plus(-first.value * shift)
+    return Total.of(pivot).plus(shift), scatter.zeroed(constant)
+
+
+def centred_moments(rows: Rows) -> tuple[Total, Total, Total]:
+    """In two passes, whose products are of the data's own type."""
+    rank = _rank(rows)
+    count, total = rows.count_and_sum(lambda w, x: (trailing(w, rank) * x,))
+    return count, *_about(rows, count.value, share(total.value, trailing(count.value, rank)))
+
+
+@jax.custom_jvp
+def moments(rows: Rows) -> tuple[Total, Total, Total]:
+    """For the rows of one shard, from one pass of raw sums in a wider type.
+
+    Σ w x² − (Σ w x)² / Σ w cancels for data that are far from 0. So a centred pass follows unless
+    the worst rounding of those sums is below that of the result, for every member. Vectors without
+    groups are always centred, as two float32 matrix products are quicker than one in float64.
+    """
+    x, rank = rows.columns[0], _rank(rows)
+    length, grouped, unweighted = len(x), rows.ids is not None, rows.weights is None
+    if length == 1 or x.dtype == jnp.float64 or (rank and not grouped):
+        return centred_moments(rows)
+    wanted = epsilon(x)
+
+    def finish(count: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+        n, product = trailing(count, 2 * rank), outer(first) if rank else first * first
+        scatter = share(n * (symmetric(second) if rank else second) - product, n)
+        n, own, whole = trailing(count, rank), scatter, second
+        own, whole = (diagonal(own), diagonal(whole)) if rank else (own, whole)
+        roundings = (n + 4 if unweighted else length + 4) if grouped else _TREE
+        safe = (own >= roundings * (epsilon(own) / wanted) * whole) & (own < jnp.inf)
+        if unweighted and epsilon(own) < wanted:
+            safe |= n <= (1 if rank else _EXACT_ROWS)
+        return share(first, n), scatter, (~safe).astype(own.dtype)
+
+    count, mean, scatter, unsafe = rows.count_and_sum(partial(_powers, rank=rank), finish)
+    again = partial(_about, rows, count.value, mean.value)
+    return count, *lax.cond(any_true(unsafe.value), again, lambda: (mean, scatter))
+
+
+@moments.defjvp
+def _moments_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
+    return moments(*primals), jax.jvp(centred_moments, primals, tangents)[1]

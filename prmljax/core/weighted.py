@@ -1,0 +1,74 @@
+"""Rows with a weight for each, for the methods that need more than sums of them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.constraints import nonnegative
+from prmljax.core.inputs import cast, is_traced
+from prmljax.core.table import Table
+from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.padding import Placement, padded_size
+from prmljax.numerics.sharding import take_rows
+
+
+class Weighted(NamedTuple):
+    """A row of weight 0 may hold anything."""
+
+    columns: tuple
+    weights: Any
+    """(N,), or with axes for the batch."""
+    count: Any = None
+    """How many rows are real, if padding of weight 0 follows them."""
+
+    @classmethod
+    def of(cls, table: Table, weights: Any, *others: Any, cheap: int | None = 2**12) -> "Weighted":
+        """A table under its `frequencies`, for a call that also takes `others`.
+
+        If that call is on concrete arrays, the rows have a `padded_size`, unless `cheap` is None.
+        """
+        rows, dtype = len(table), table.dtype
+        place = Placement.of(table.arrays, weights, others) if rows and cheap is not None else None
+        weights = np.ones(rows, dtype) if weights is None else weights
+        if place is None:
+            return cls(tuple(cast(x, dtype) for x in table.columns), weights)
+        length = padded_size(rows, table.width, cheap or 0)
+        columns = tuple(place.cut(x, 0, rows, (length,), dtype) for x in table.columns)
+        weights = place.padded(weights, (rows,), length, "zeros")
+        return cls(*place.put((columns, weights)), np.int32(rows))
+
+    def screened(self) -> "Weighted":
+        columns, weights = screened(self.columns, self.weights)
+        return self._replace(columns=columns, weights=weights)
+
+
+def checked_frequencies(table: Table, axis: int = 0) -> Any:
+    """`frequencies`, after every check of rows that are to be fitted. They lie along `axis`."""
+    table.verify_rows()
+    weights = table.frequencies()
+    if weights is not None and not is_traced(weights) and not weights.any(axis).all():
+        raise ValueError("every weight is 0, or its row is missing, so there is nothing to fit")
+    return weights
+
+
+def screened(x: Any, weights: Array) -> tuple[Any, Array]:
+    """A row of weight 0 may hold anything, so it gets the values of a row that counts.
+
+    A bad weight becomes NaN.
+    """
+    # Not `argmax`, which a CPU does not vectorise.
+    numbers = trailing(jnp.arange(len(weights), dtype=jnp.int32), weights.ndim - 1)
+    counted = jnp.where(weights > 0, numbers, 0).max(0)
+
+    def clean(part: Array) -> Array:
+        event = part.ndim - weights.ndim
+        if counted.ndim:
+            stand_in = jnp.take_along_axis(part, trailing(counted[None], event), 0)
+        else:
+            stand_in = take_rows(part, counted)
+        return jnp.where(trailing(weights == 0, event), stand_in, part)
+
+    return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)

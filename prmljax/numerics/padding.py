@@ -1,0 +1,176 @@
+"""Arrays of a few fixed lengths, so that a new number of rows or members compiles nothing.
+
+XLA compiles a program for each shape, even one that only pads or slices. So concrete arrays are
+cut and joined with NumPy, which shares memory with JAX on a CPU. Arrays that lie on an
+accelerator are cut and joined there instead, by a program that is one copy.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.sharding import SingleDeviceSharding
+
+_ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
+_HOST = "cpu"
+
+
+def floor_power(n: int) -> int:
+    """The greatest power of 2 that is at most n, and 1 at least."""
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
+def padded_size(count: int, width: int = 1, cheap: int = 2**12) -> int:
+    """A power of 2 that holds `count` items, of `width` numbers each.
+
+    Sizes lie 16 times apart up to `cheap` numbers, 4 times apart up to 16 times that, and then
+    twice apart. So padding at most doubles any work that is long enough to notice.
+    """
+    exponent = max(count - 1, 0).bit_length()
+    for step, most in (4, cheap), (2, 16 * cheap):
+        size = 1 << (-(-exponent // step) * step)
+        if size * width <= most:
+            return size
+    return 1 << exponent
+
+
+def block_size(count: int, largest: int) -> int:
+    """The least of `largest`, a 16th of it, a 256th and so on, that holds `count` items."""
+    while largest >= 16 * max(count, 1):
+        largest //= 16
+    return largest
+
+
+@jax.jit
+def _probe() -> Array:
+    """A tracer while someone's `jit` or `scan` is tracing, and otherwise on the default device."""
+    return jnp.int32(0)
+
+
+class Placement(NamedTuple):
+    """Where a call on concrete arrays runs."""
+
+    platform: str
+    device: Any
+    """The device that an input is committed to, if there is one."""
+
+    @classmethod
+    def of(cls, *trees: Any) -> "Placement | None":
+        """None for a call that is traced or sharded, which must keep its shapes."""
+        arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, Array)]
+        if not all(map(_on_one_device, arrays)) or not _on_one_device(default := _probe()):
+            return None
+        chosen = next((x for x in arrays if x.committed), default)
+        return cls(chosen.device.platform, chosen.device if chosen.committed else None)
+
+    @property
+    def on_host(self) -> bool:
+        return self.platform == _HOST
+
+    def put(self, tree: Any) -> Any:
+        """As JAX arrays, which may share memory with `tree`."""
+        return jax.device_put(tree, self.device)
+
+    def view(self, x: Any) -> Any:
+        """`x` in the form in which it is reshaped and cut."""
+        return np.asarray(x) if self.on_host else x
+
+    def cut(
+        self, x: Any, start: int, stop: int, shape: tuple, dtype: Any = None, fill: str = "edge"
+    ) -> Any:
+        """Rows `start` to `stop`, with the leading axes lengthened to `shape`.
+
+        Copies of its last entry fill each axis, but further rows are as `fill` says: `"edge"` for
+        such copies, `"zeros"`, or `"any"` if they will not be read.
+        """
+        x, dtype = self.view(x), dtype or x.dtype
+        if isinstance(x, Array):
+            return _cut(x, start, stop, shape, dtype, fill == "zeros")
+        block = x[start : start + shape[0] if fill == "any" else stop]
+        if block.shape[: len(shape)] != shape or x.dtype != dtype:
+            given, block = x[start:stop], aligned(shape + x.shape[len(shape) :], dtype)
+            own = tuple(map(slice, given.shape[: len(shape)]))
+            with np.errstate(over="ignore", invalid="ignore"):
+                block[own] = given
+            for axis in reversed(range(fill != "edge", len(shape))):
+                end = given.shape[axis]
+                block[*own[:axis], end:] = block[*own[:axis], end - 1 : end]
+            if fill == "zeros":
+                block[len(given) :] = 0
+        return block if self.device is None else self.put(block)
+
+    def joined(self, blocks: Sequence[Array], shape: tuple[int, ...]) -> Any:
+        """The blocks end to end, less their padding, with `shape` in place of their first axis."""
+        if not self.on_host:
+            return _joined(blocks, shape)
+        whole = np.asarray(blocks[0])
+        if len(blocks) > 1:
+            out = aligned((len(whole) * len(blocks), *whole.shape[1:]), whole.dtype)
+            whole = np.concatenate(blocks, out=out)
+        return whole[: math.prod(shape)].reshape(shape + whole.shape[1:])
+
+    def padded(self, tree: Any, shape: tuple[int, ...], length: int, fill: str = "edge") -> Any:
+        """Leaves that start with `shape`, with one axis of this length in its place."""
+        count = math.prod(shape)
+
+        def leaf(x: Any) -> Any:
+            flat = self.view(x).reshape(count, *x.shape[len(shape) :])
+            return self.cut(flat, 0, count, (length,), fill=fill)
+
+        return jax.tree.map(leaf, tree)
+
+    def trimmed(self, tree: Any, shape: tuple[int, ...]) -> Any:
+        """The inverse of `padded`, as JAX arrays."""
+        return self.put(jax.tree.map(lambda x: self.joined([x], shape), tree))
+
+
+def _on_one_device(x: Array) -> bool:
+    return not isinstance(x, Tracer) and isinstance(x.sharding, SingleDeviceSharding)
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """As `np.empty`. Pages that are never written take no memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < 4096:  # copying is quicker than aligning
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def stored(x: Any, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Array:
+    """`x`, cast and broadcast, as a JAX array that its owner cannot change."""
+    x = x if isinstance(x, Array) else np.asarray(x)
+    shape, dtype = x.shape if shape is None else shape, dtype or x.dtype
+    if isinstance(x, Array) and (x.shape, x.dtype, x.weak_type) == (shape, dtype, False):
+        return x
+    place = Placement.of(x)
+    if isinstance(x, Array) and not (place and place.on_host):
+        return jnp.broadcast_to(jnp.asarray(x, dtype), shape)
+    copy = aligned(shape, jax.dtypes.canonicalize_dtype(dtype))
+    with np.errstate(over="ignore"):
+        copy[...] = x
+    return place.put(copy) if place else jnp.asarray(copy)
+
+
+@jax.jit(static_argnums=(3, 4, 5))
+def _cut(x: Array, start: int, stop: int, shape: tuple[int, ...], dtype: Any, zeros: bool) -> Array:
+    rows = start + jnp.arange(shape[0], dtype=jnp.int32)
+    rows = jnp.where(rows < stop, rows, len(x) if zeros else stop - 1)
+    more = [(0, new - old) for new, old in zip(shape[1:], x.shape[1:], strict=False)]
+    filler = [(0, 0), *more] + [(0, 0)] * (x.ndim - len(shape))
+    return jnp.pad(
+        jnp.take(x, rows, 0, mode="fill", fill_value=x.dtype.type(0).item()).astype(dtype),
+        filler,
+        mode="edge",
+    )
+
+
+@jax.jit(static_argnums=1)
+def _joined(blocks: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    return jnp.concatenate(blocks)[: math.prod(shape)].reshape(shape + blocks[0].shape[1:])

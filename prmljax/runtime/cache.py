@@ -1,0 +1,37 @@
+"""Keep compiled kernels between processes."""
+
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from prmljax.runtime.archive import FilePath
+
+
+def enable_cache(path: FilePath | None = None) -> Path:
+    """Keep compiled kernels in a folder, from which later processes load them. Returns the folder.
+
+    This turns on JAX's persistent cache for the whole process, for programs that compile quickly
+    too. Kernels run on a few fixed sizes, so they also serve tomorrow's table. Whoever can write
+    to the folder can make a process run their code, so do not share it with strangers.
+
+    Args:
+        path: By default JAX's `jax_compilation_cache_dir` if that is set, and otherwise `prmljax`
+            in the user's cache folder.
+    """
+    from platformdirs import user_cache_dir
+
+    earlier = jax.config.jax_compilation_cache_dir
+    given = os.fspath(path) if path is not None else earlier or user_cache_dir("prmljax", False)
+    if "://" not in given:  # JAX also takes buckets
+        given = os.path.abspath(os.path.expanduser(given))
+        os.makedirs(given, exist_ok=True)
+        if not os.access(given, os.W_OK | os.X_OK):
+            raise PermissionError(f"the cache folder {given} cannot be written to")
+    compilation_cache.reset_cache()  # or a folder that is in use, or the lack of one, would stay
+    jax.config.update("jax_compilation_cache_dir", given)
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    return Path(given)
