@@ -31,7 +31,7 @@ from prmljax.core.table import Table
 from prmljax.core.tally import Tally
 from prmljax.numerics.elementary import divide, nan_unless, trailing
 from prmljax.numerics.members import map_members
-from prmljax.numerics.padding import Placement, stored
+from prmljax.numerics.padding import Placement, spread, stored
 from prmljax.numerics.sharding import all_reduce, sharded_alike
 
 P = TypeVar("P", bound=Distribution)
@@ -210,8 +210,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         batch = stats.count.value.shape
         fresh = not self.batch_shape and (place := Placement.of(self, stats)) and not place.device
         if fresh and not np.any([np.asarray(x).any() for x in jax.tree.leaves(self._stats)]):
-            rest = jax.tree.map(lambda x: stored(x, batch + x.shape), self._replace(_stats=None))
-            return rest._replace(_stats=stats)
+            return spread(self._replace(_stats=None), (), batch)._replace(_stats=stats)
         return self._each_member(_merge, (stats, batch), light=True)
 
     def _update(
@@ -225,9 +224,9 @@ class ConjugateModel(Batched, Generic[P, S]):
         table = self._read(columns, weights, groups, num_groups, missing)
         place = Placement.of(table.arrays)
         if place and len(table) and 0 not in table.batch_shape:
-            table.verify_ids(place)
             tally = self._tally(table, place)
             tally.add(table, len(table))
+            table.verify_ids(place)  # while the device sums the last blocks
             stats, finite = tally.result(), tally.finite
         else:
             stats, finite = _summed(self._stats_type, self._dim, table.rows())

@@ -18,7 +18,7 @@ from prmljax.core.inputs import Numbers, Shape, as_shape, cast, common_shape, is
 from prmljax.core.pytree import Pytree
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.members import Operand, map_members
-from prmljax.numerics.padding import Placement, stored
+from prmljax.numerics.padding import Placement, spread, stored
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Batched")
@@ -111,11 +111,12 @@ class Batched(Pytree):
     ) -> T:
         """`map_members` of `kernel(self, *others)`. Other `Batched` objects may be among them."""
         operands = [(self, self.batch_shape), *others]
-        objects = [(x, own) for x, own in operands if isinstance(x, Batched)]
-        if is_traced(operands) or not all(x._is_separable() for x, own in objects if own):
-            return kernel(*(x for x, _ in operands))
         operands = [(x._padded() if isinstance(x, Batched) else x, own) for x, own in operands]
-        return map_members(kernel, *operands, cost=cost * self._cost, light=light)
+
+        def separable() -> bool:
+            return all(x._is_separable() for x, own in operands if own and isinstance(x, Batched))
+
+        return map_members(kernel, *operands, cost=cost * self._cost, light=light, given=separable)
 
     def _valid(self) -> Array:
         """Which members have good parameters. Optimisers and `tree.map` bypass constructors."""
@@ -130,7 +131,10 @@ class Batched(Pytree):
 
     @property
     def _dtype(self) -> np.dtype:
-        return jnp.result_type(jax.tree.leaves(self)[0], float)
+        first = jax.tree.leaves(self)[0]
+        if isinstance(first, Array) and first.dtype == np.float32 and not first.weak_type:
+            return first.dtype
+        return jnp.result_type(first, float)
 
     def _astype(self, dtype: np.dtype) -> Self:
         return self if dtype == self._dtype else jax.tree.map(lambda x: cast(x, dtype), self)
@@ -143,7 +147,7 @@ class Batched(Pytree):
         pairs = zip(own[::-1], shape[::-1], strict=False)
         if len(shape) < len(own) or any(old not in (1, new) for old, new in pairs):
             raise ValueError(f"cannot broadcast a batch of shape {own} to {shape}")
-        return jax.tree.map(lambda x: stored(x, shape + np.shape(x)[len(own) :]), self)
+        return spread(self, own, shape)
 
     def __getitem__(self, index: Any) -> Self:
         """Index the batch as NumPy would. A traced index that is out of range gives NaN."""

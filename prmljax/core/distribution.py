@@ -30,7 +30,7 @@ from prmljax.core.weighted import checked_frequencies
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import sum_last
 from prmljax.numerics.members import elementwise
-from prmljax.numerics.padding import Placement, padded_size
+from prmljax.numerics.padding import Placement, keeps_shape, padded_size
 from prmljax.numerics.rejection import counts_draws
 
 T = TypeVar("T")
@@ -217,7 +217,8 @@ class Distribution(Batched):
         check_key(key)
         shape, batch = as_shape(shape), self.batch_shape
         draws, members = math.prod(shape), math.prod(batch)
-        place = Placement.of(self, key) if draws * members > 1 and counts_draws(key) else None
+        exact = draws * members <= 1 or keeps_shape((type(self), shape, batch), draws * members)
+        place = Placement.of(self, key) if not exact and counts_draws(key) else None
         if place is None or not self._pads_draws():
             return _sample(self._padded(0), key, shape)
         # A draw's random bits depend on its place in row-major order alone, so padding that

@@ -19,7 +19,7 @@ from jax.core import Tracer
 
 from prmljax.core.columns import to_numpy
 from prmljax.core.constraints import Constraint
-from prmljax.numerics.padding import stored
+from prmljax.numerics.padding import stored, stored_all
 
 Numbers = Any
 """A number, list, NumPy or JAX array, or a pandas or Polars column or frame."""
@@ -36,7 +36,11 @@ def is_traced(*values: Any) -> bool:
 def evaluate(f: Callable[..., T], *args: Any) -> T:
     """f(*args), concrete if the arguments are, even inside someone's trace."""
     result = f(*args)
-    if is_traced(result) and not is_traced(args):
+    if (
+        not isinstance(result, np.ndarray | np.generic)
+        and is_traced(result)
+        and not is_traced(args)
+    ):
         with jax.ensure_compile_time_eval():
             return f(*args)
     return result
@@ -90,7 +94,7 @@ def float_dtype(pairs: Iterable[tuple[Numbers, Any]], *dtypes: np.dtype) -> np.d
     sizes = [dtype.itemsize for dtype in dtypes]
     for given, array in pairs:
         plain = isinstance(given, float | list | tuple) and not isinstance(array, Array)
-        if jnp.issubdtype(array.dtype, jnp.floating) and not getattr(array, "weak_type", plain):
+        if array.dtype.kind not in "biu" and not getattr(array, "weak_type", plain):
             sizes.append(array.dtype.itemsize)
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) == 8 else np.float32)
 
@@ -147,6 +151,9 @@ def check(name: str, x: Any, constraint: Constraint, given: Numbers = None) -> N
 
 
 def common_shape(**shapes: Shape) -> Shape:
+    distinct = set(shapes.values()) - {()}
+    if len(distinct) < 2:
+        return distinct.pop() if distinct else ()
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -162,10 +169,8 @@ def parameters(*dtypes: np.dtype, **given: tuple[Numbers, Constraint]) -> list[A
         check(name, array, constraint, value)
         batches[name] = array.shape[: array.ndim - constraint.ndim]
     batch = common_shape(**batches)
-    return [
-        stored(array, batch + array.shape[len(own) :])
-        for array, own in zip(arrays, batches.values(), strict=True)
-    ]
+    pairs = zip(arrays, batches.values(), strict=True)
+    return stored_all(*((x, batch + x.shape[len(own) :], x.dtype) for x, own in pairs))
 
 
 def exactly_one(**alternatives: Numbers) -> tuple[str, Numbers]:

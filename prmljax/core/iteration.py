@@ -25,7 +25,7 @@ def iterate(
 ) -> Result:
     """Repeat `step(state, started)`, which gives (state, loss, converged). A NaN loss ends it.
 
-    The first call is not `started`, and does not count: it finds the loss at the start. Being
+    The first call is not `started`, and does not count: it prepares the state. Being
     part of the loop, it shares the compiled code of the others.
     """
     check_steps(steps)
@@ -46,6 +46,6 @@ def iterate(
         return carry
 
     history = jnp.full(steps + 1, jnp.nan, dtype)
-    start = Result(state, history[0], jnp.array(False), jnp.int32(-1), history)
-    result = lax.while_loop(running, advance, (start, jnp.array(True)))[0]
+    first = Result(state, history[0], jnp.array(False), jnp.int32(-1), history)
+    result = lax.while_loop(running, advance, (first, jnp.array(True)))[0]
     return result._replace(steps=result.steps.clip(0), history=result.history[:steps])

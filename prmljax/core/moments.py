@@ -13,6 +13,7 @@ from prmljax.numerics.matrices import diagonal, outer, symmetric
 from prmljax.numerics.summation import Outer
 
 _EXACT_ROWS = 5  # float64 holds n Σx² and (Σx)² exactly for so many close float32 numbers
+_LOOKED_AT, _PIVOT_BITS = 32, 10
 _TREE = 2**10  # the most roundings in a sum without groups, which is a tree of blocks
 
 
@@ -47,11 +48,23 @@ def centred_moments(rows: Rows) -> tuple[Total, Total, Total]:
     return count, *_about(rows, count.value, share(total.value, trailing(count.value, rank)))
 
 
+def _common_pivot(rows: Rows) -> Array:
+    """A number of few bits near the first scalars, if those are far from 0; and otherwise 0."""
+    first = rows.columns[0][:_LOOKED_AT]
+    if _rank(rows) or first.ndim > 1:
+        return jnp.zeros((), first.dtype)
+    if rows.count is not None:
+        first = jnp.where(jnp.arange(len(first), dtype=jnp.int32) < rows.count, first, first[0])
+    first = jnp.where(jnp.isnan(first), first[0], first)
+    pivot = lax.reduce_precision(first.mean(), 8, _PIVOT_BITS)
+    return jnp.where(abs(first - pivot).max() < abs(pivot) / 4, pivot, 0)
+
+
 @jax.custom_jvp
 def moments(rows: Rows) -> tuple[Total, Total, Total]:
-    """For the rows of one shard, from one pass of raw sums in a wider type.
+    """For the rows of one shard, from one pass of sums about one pivot, in a wider type.
 
-    Σ w x² − (Σ w x)² / Σ w cancels for data that are far from 0. So a centred pass follows unless
+    Σ w d² − (Σ w d)² / Σ w cancels for a member far from it. So a centred pass follows unless
     the worst rounding of those sums is below that of the result, for every member. Vectors without
     groups are always centred, as two float32 matrix products are quicker than one in float64.
     """
@@ -61,18 +74,25 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
         return centred_moments(rows)
     wanted = epsilon(x)
 
-    def finish(count: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+    def finish(count: Array, first: Array, second: Array, pivot: Array) -> tuple[Array, ...]:
         n, product = trailing(count, 2 * rank), outer(first) if rank else first * first
         scatter = share(n * (symmetric(second) if rank else second) - product, n)
         n, own, whole = trailing(count, rank), scatter, second
         own, whole = (diagonal(own), diagonal(whole)) if rank else (own, whole)
         roundings = (n + 4 if unweighted else length + 4) if grouped else _TREE
         safe = (own >= roundings * (epsilon(own) / wanted) * whole) & (own < jnp.inf)
+        offset = share(first, n)
         if unweighted and epsilon(own) < wanted:
-            safe |= n <= (1 if rank else _EXACT_ROWS)
-        return share(first, n), scatter, (~safe).astype(own.dtype)
+            # The offsets are then multiples of the data's last place, and no larger than the data.
+            close = (pivot == 0) | (abs(offset) < abs(pivot) / 2)
+            safe |= close & (n <= (1 if rank else _EXACT_ROWS))
+        return offset + jnp.where(n == 0, 0, pivot), scatter, (~safe).astype(own.dtype)
 
-    count, mean, scatter, unsafe = rows.count_and_sum(partial(_powers, rank=rank), finish)
+    def term(w: Array, x: Array, pivot: Array) -> tuple:
+        return _powers(w, x - pivot, rank)
+
+    options = {"finish": finish, "scalars": (_common_pivot(rows),)}
+    count, mean, scatter, unsafe = rows.count_and_sum(term, **options)
     again = partial(_about, rows, count.value, mean.value)
     return count, *lax.cond(any_true(unsafe.value), again, lambda: (mean, scatter))
 

@@ -2,9 +2,14 @@
 
 import dataclasses
 from functools import cache
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
+import jax
+
+_BOUND: dict[Any, Any] = {}
+"""For each method, the structure of its bound form around the object."""
 
 
 class Pytree(eqx.Module):
@@ -17,10 +22,17 @@ class Pytree(eqx.Module):
     if not TYPE_CHECKING:  # a checker would allow any attribute
 
         def __getattribute__(self, name: str) -> Any:
-            """Equinox makes each bound method a pytree, which is slow. Private ones do without."""
-            if name[0] == "_":
-                return object.__getattribute__(self, name)
-            return super().__getattribute__(name)
+            """As in Equinox, a public method is bound as a pytree, but without a constructor.
+
+            That constructor takes longer than most calls on small arrays do.
+            """
+            found = object.__getattribute__(self, name)
+            if type(found) is not MethodType or name[0] == "_" or found.__self__ is not self:
+                return found
+            if found.__func__ not in _BOUND:
+                bound = super().__getattribute__(name)
+                _BOUND[found.__func__] = jax.tree.structure(bound, lambda x: x is self)
+            return _BOUND[found.__func__].unflatten([self])
 
     def __hash__(self) -> int:
         return id(self)

@@ -100,17 +100,21 @@ class Rows(Pytree):
         return (skip | ((ids >= -self.omit) & (ids < self.num_groups))).all()
 
     def sum(
-        self, term: Callable[..., tuple], *table: Array, finish: Callable[..., tuple] | None = None
+        self,
+        term: Callable[..., tuple],
+        *table: Array,
+        finish: Callable[..., tuple] | None = None,
+        scalars: tuple[Array, ...] = (),
     ) -> tuple[Total, ...]:
         """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.
 
         A skipped row comes with weight 0 and harmless values, and a bad one with NaN throughout.
-        `table` has an entry for each member of the batch. `finish` is as for `sum_rows`, and is
-        for the rows of one shard.
+        `table` has an entry for each member of the batch. For the rows of one shard, `finish` and
+        `scalars` are as for `sum_rows`.
         """
         schema, omit = self.schema, self.omit
 
-        def screened(rows: tuple, table: tuple) -> tuple[Array, ...]:
+        def screened(rows: tuple, table: tuple, *scalars: Array) -> tuple[Array, ...]:
             columns, weights = rows
             skip = jnp.asarray(schema.skipped(columns, weights, omit))
             ok = jnp.array(True)
@@ -123,25 +127,24 @@ class Rows(Pytree):
             ]
             ok |= skip
             clean = [nan_unless(trailing(ok, max(0, x.ndim - ok.ndim)), x) for x in clean]
-            return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table)
+            return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table, *scalars)
 
         def of_shard(rows: Rows, *table: Array) -> tuple[Total, ...]:
             extent = {k: getattr(rows, k) for k in ("ids", "num_groups", "count")}
-            return sum_rows(screened, (rows.columns, rows.weights), table, finish=finish, **extent)
+            arrays = rows.columns, rows.weights
+            return sum_rows(screened, arrays, table, scalars, finish=finish, **extent)
 
         def merge(first: tuple, second: tuple) -> tuple[Total, ...]:
             return tuple(map(Total.plus, first, second))
 
         return self.by_shard(of_shard, merge, *table)
 
-    def count_and_sum(
-        self, term: Callable[..., tuple], finish: Callable[..., tuple] | None = None
-    ) -> tuple[Total, ...]:
+    def count_and_sum(self, term: Callable[..., tuple], **options: Any) -> tuple[Total, ...]:
         """The total weight, and then the same as `sum`."""
         if self.ids is None or self.weights is not None:
-            return self.sum(lambda w, *columns: (w, *term(w, *columns)), finish=finish)
+            return self.sum(lambda w, *columns: (w, *term(w, *columns)), **options)
         count, *sums = self.sum(
-            lambda w, *columns: ((w > 0).astype(jnp.int32), *term(w, *columns)), finish=finish
+            lambda w, *columns: ((w > 0).astype(jnp.int32), *term(w, *columns)), **options
         )
         bad = jnp.isnan(sums[0].value).reshape(len(count.value), -1).any(1)
         return count._replace(value=nan_unless(~bad, count.value)), *sums

@@ -1,7 +1,6 @@
 """Sufficient statistics that are centred, compensated and mergeable."""
 
 import abc
-import dataclasses
 from functools import reduce
 from typing import ClassVar, Self
 
@@ -19,7 +18,7 @@ from prmljax.core.table import Table
 from prmljax.numerics.compensated import Total
 from prmljax.numerics.elementary import epsilon, share, trailing
 from prmljax.numerics.evidence import rate_pooling_loss, split_pooling_loss
-from prmljax.numerics.padding import stored
+from prmljax.numerics.padding import stored_all
 from prmljax.numerics.saddle import binomial_log_peak, poisson_log_pmf, split_deviance
 
 
@@ -46,15 +45,11 @@ class Statistics(Pytree):
 
     @classmethod
     def empty(cls, batch: Shape, dim: int, dtype: np.dtype) -> Self:
-        shapes = {
-            f.name: batch + (dim,) * cls._ranks.get(f.name, 0) for f in dataclasses.fields(cls)
-        }
-        return cls._of(
-            **{
-                name: Total(stored(0, shape, dtype), stored(0, shape, dtype))
-                for name, shape in shapes.items()
-            }
+        shapes = {name: batch + (dim,) * cls._ranks.get(name, 0) for name in cls._names()}
+        zeros = iter(
+            stored_all(*[(0, shape, dtype) for shape in shapes.values() for _ in range(2)])
         )
+        return cls._of(**{name: Total(next(zeros), next(zeros)) for name in shapes})
 
     def merged(self, other: Self) -> Self:
         """The statistics of both data sets together."""

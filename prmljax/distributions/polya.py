@@ -39,31 +39,35 @@ def many_classes(x: Array, *_: Array) -> tuple[Array]:
     return (x,)
 
 
+def _log_total(log_alpha: Array) -> Array:
+    """ln A. The search keeps α far inside the range of floats."""
+    return jnp.log(sum_last(jnp.exp(log_alpha)))
+
+
 def _joined(parts: tuple[Array, ...]) -> Array:
     return parts[0] if len(parts) == 1 else jnp.stack(parts, -1)
 
 
-def _terms(split: Split, with_penalty: bool, *at: Array) -> tuple[Array]:
+def _with_total(parts: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The classes and then their total on a first axis, and the total alone."""
+    if len(parts) == 1:
+        total = sum_last(parts[0])[None]
+        return jnp.concatenate([jnp.moveaxis(parts[0], -1, 0), total]), total
+    # Unlike joining, choosing vectorises along with the work that leads to it.
+    first, second = (part[None] for part in jnp.broadcast_arrays(*parts))
+    place = trailing(jnp.arange(3, dtype=jnp.int32), first.ndim - 1)
+    return jnp.where(place == 1, 0, first) + jnp.where(place == 0, 0, second), first + second
+
+
+def _terms(split: Split, with_penalty: bool, *at: Array) -> tuple[Array, ...]:
     """Seven parts of the score and of its slope in ln A, for each class and then for A itself.
 
     An eighth may follow: the class's part in `dirichlet_penalty`, from which A's is taken.
-
-    They are one array, so that each step is one kernel. The classes come first while it is
+    The classes share an array, so that each step is one kernel. They come first while it is
     worked on, since a short last axis is slow.
     """
-    parts, alpha = split(*at[:-1]), at[-1]
-    counts = (
-        jnp.moveaxis(parts[0], -1, 0)
-        if len(parts) == 1
-        else jnp.stack(jnp.broadcast_arrays(*parts))
-    )
-    alpha = jnp.moveaxis(lax.broadcast_to_rank(alpha, counts.ndim), -1, 0)
-    total, n = (
-        sum_last(jnp.moveaxis(alpha, 0, -1))[None],
-        sum_last(jnp.moveaxis(counts, 0, -1))[None],
-    )
-    a, x = jnp.concatenate([alpha, total]), jnp.concatenate([counts, n])
-
+    (x, n), alpha = _with_total(split(*at[:-1])), at[-1]
+    a, total = _with_total((lax.broadcast_to_rank(alpha, x.ndim),))
     inverse, ratio = divide(1.0, total + n), divide(total, a)
     change, growth = (x * ratio - n) * inverse, (a + x) * (ratio * inverse)
     loss = deviance(jnp.ones_like(change), growth, change)
@@ -74,7 +78,7 @@ def _terms(split: Split, with_penalty: bool, *at: Array) -> tuple[Array]:
     if with_penalty:
         pooling = a * loss + deviance(x, (a + x) * (n * inverse), -a * change)
         each.append(peak_growth(a, x) + pooling)
-    return (jnp.moveaxis(jnp.concatenate(each), 0, -1),)
+    return tuple(jnp.moveaxis(part, 0, -1) for part in each)
 
 
 class Problem(NamedTuple):
@@ -91,9 +95,12 @@ class Problem(NamedTuple):
         """The problem, the rows' total weight, and ln α by the method of moments."""
 
         def excess(*at: Array) -> tuple[Array, Array]:
-            x, probs = _joined(split(*at[:-1])), at[-1]
-            n = sum_last(x)
-            return sum_last((x - n[..., None] * probs) ** 2 / probs), n * (n - 1)
+            parts, probs = split(*at[:-1]), at[-1]
+            if len(parts) == 1:
+                n = sum_last(parts[0])
+                return sum_last((parts[0] - n[..., None] * probs) ** 2 / probs), n * (n - 1)
+            (x, y), (p, q) = parts, jnp.unstack(probs, axis=-1)
+            return (x * q - y * p) ** 2 / (p * q), (x + y) * (x + y - 1)
 
         count, parts = means(rows, split, *known)
         counts = lax.stop_gradient(_joined(parts))
@@ -107,19 +114,19 @@ class Problem(NamedTuple):
         return cls(rows, known, seen, within), if_finite(count, counts), start
 
     def moving(self, new: Array, old: Array) -> Array:
-        totals = [jax.nn.logsumexp(x, -1) for x in (new, old)]
+        totals = [_log_total(x) for x in (new, old)]
         turn = abs((new - old) - trailing(totals[0] - totals[1], 1)).max(-1)
         return self.within.moving(*totals) | (turn > epsilon(turn) ** 0.55)
 
     def solution(self, log_alpha: Array) -> tuple[Array, Array]:
         """α, and whether it is a maximum rather than next to a limit."""
-        total, inside = self.within.size(jax.nn.logsumexp(log_alpha, -1))
+        total, inside = self.within.size(_log_total(log_alpha))
         return shares(jnp.exp(log_alpha)) * total[..., None], inside & self.seen.all(-1)
 
 
 def newton_step(split: Split, log_alpha: Array, problem: Problem) -> Array:
     """A Newton step in ln A at fixed proportions, and then one in the proportions."""
-    return step_and_penalty(split, log_alpha, problem, False)[0]
+    return step_and_penalty(split, log_alpha, problem, with_penalty=False)[0]
 
 
 def step_and_penalty(
@@ -128,24 +135,24 @@ def step_and_penalty(
     """`newton_step`, and from the same pass the rows' total `dirichlet_penalty` before it."""
     alpha = jnp.exp(log_alpha)
     term = partial(_terms, split, with_penalty)
-    count, (found,) = means(problem.rows, term, *problem.known, alpha)
-    found = jnp.moveaxis(found.reshape(*found.shape[:-1], 7 + with_penalty, -1), -2, 0)
+    count, parts = means(problem.rows, term, *problem.known, alpha)
+    found = jnp.stack(parts)
     log_growth, drift, loss, loss_slope, filled, lag, lag_slope = found[:7, ..., :-1]
     own, own_slope = found[5:7, ..., -1]
     penalty = count * (found[7, ..., :-1].sum(-1) - found[7, ..., -1]) if with_penalty else None
 
     # The score in ln A is A (gain − cost).
-    probs, log_total = shares(alpha), jnp.log(alpha.sum(-1))
-    gain, cost = (probs * lag).sum(-1) - own, (probs * loss).sum(-1)
-    slope = share((probs * lag_slope).sum(-1) - own_slope, gain)
-    slope -= share((probs * loss_slope).sum(-1), cost)
+    probs, log_total = alpha / sum_last(alpha)[..., None], _log_total(log_alpha)
+    gain, cost = sum_last(probs * lag) - own, sum_last(probs * loss)
+    slope = share(sum_last(probs * lag_slope) - own_slope, gain)
+    slope -= share(sum_last(probs * loss_slope), cost)
     target = (log_total + falling_step(log(gain) - log(cost), slope)).clip(*problem.within.ends)
 
     score = log_growth + lag + (drift + lag_slope) * (target - log_total).clip(-0.1, 0.1)[..., None]
     reach = jnp.where(problem.seen, share(jnp.ones_like(score), filled - lag_slope), 0)
-    level = divide((probs * reach * score).sum(-1), (probs * reach).sum(-1))
+    level = divide(sum_last(probs * reach * score), sum_last(probs * reach))
     moved = probs * jnp.exp(((score - level[..., None]) * reach).clip(-1, 1))
-    return jnp.log(shares(moved)) + target[..., None], penalty
+    return jnp.log(moved / sum_last(moved)[..., None]) + target[..., None], penalty
 
 
 def best_concentration(split: Split, rows: Rows, known: tuple[Array, ...]) -> Estimate:

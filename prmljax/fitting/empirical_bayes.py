@@ -84,13 +84,16 @@ def _learn_chances(
         return Dirichlet._of(concentration=alpha)
 
     def step(state: tuple, _: Array) -> tuple[tuple, Array, Array]:
-        old, new = state
-        proposed, penalty = polya.step_and_penalty(_as_given, new, fixed[1])
-        return (new, proposed), penalty - ceiling, ~fixed[1].moving(new, old)
+        """One pass gives the loss at the point that was proposed, and the next proposal."""
+        point = state[1]
+        proposal, penalty = polya.step_and_penalty(_as_given, point, fixed[1])
+        return (point, proposal), penalty - ceiling, ~fixed[1].moving(proposal, point)
 
     ceiling = fixed[0]._log_likelihood().sum()
     result = iterate(step, (start, start), steps, progress, model._dtype)
-    best = prior(fixed_point(update, result.value[0], problem))
+    # The last proposal is so near that its loss is the same, as far as floats can tell.
+    found = jnp.where(result.converged, result.value[1], result.value[0])
+    best = prior(fixed_point(update, found, problem))
     return result._replace(value=best, loss=known_value(_total_loss, result.loss, (model, best)))
 
 

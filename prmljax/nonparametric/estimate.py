@@ -23,7 +23,7 @@ def query_cost(numbers: int) -> int:
 
     It is capped, as each block of queries also pays for a few passes over all the points.
     """
-    return min(max(numbers // 256, 1), 64)
+    return min(max(numbers // 256, 1), 16)
 
 
 class Estimate(Batched):

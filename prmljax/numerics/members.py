@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from prmljax.numerics.padding import Placement, block_size, floor_power
+from prmljax.numerics.padding import Placement, block_size, floor_power, keeps_shape
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
 Operand = tuple[Any, Shape]
 """A pytree, and the batch shape that all its leaves start with."""
 
-_CPU_BLOCK, _WIDE_BLOCK = 2**16, 2**22  # members in a block
+_CPU_BLOCK, _WIDE_BLOCK = 2**15, 2**22  # members in a block
 _SCALAR = 16  # numbers in a member that count as one
-_FEW = 16  # members for which padding would take longer than a light kernel
 
 
 def _longest_run(shapes: list[Shape], batch: Shape) -> tuple[int, int]:
@@ -32,7 +31,11 @@ def _longest_run(shapes: list[Shape], batch: Shape) -> tuple[int, int]:
 
 
 def map_members(
-    kernel: Callable[..., T], *operands: Operand, cost: int = 1, light: bool = False
+    kernel: Callable[..., T],
+    *operands: Operand,
+    cost: int = 1,
+    light: bool = False,
+    given: Callable[[], bool] = lambda: True,
 ) -> T:
     """`kernel(*trees)`, every leaf of whose result starts with the operands' broadcast batch.
 
@@ -43,12 +46,20 @@ def map_members(
         kernel: A jitted function.
         operands: One whose batch shape is `()` is passed on whole, whatever it holds.
         cost: The work for one member, in quantiles.
-        light: Whether the kernel compiles about as quickly as a copy does. It then keeps the
-            shape of a few members, and of any batch on an accelerator.
+        light: Whether the kernel compiles about as quickly as a copy does. It is then not padded
+            where `keeps_shape` says so, nor on an accelerator.
+        given: Whether the operands can be cut apart at all. It is asked only if they would be.
     """
-    trees, batch = [tree for tree, _ in operands], np.broadcast_shapes(*(s for _, s in operands))
-    place = Placement.of(trees) if math.prod(batch) > (_FEW if light else 1) else None
-    if place is None or (light and not place.on_host):
+    trees, owns = [tree for tree, _ in operands], {own for _, own in operands if own}
+    batch = owns.pop() if len(owns) == 1 else np.broadcast_shapes(*owns)
+    members = math.prod(batch)
+    job = (
+        getattr(kernel, "func", None) or getattr(kernel, "__code__", kernel),
+        type(trees[0]),
+        batch,
+    )
+    place = None if members <= 1 or (light and keeps_shape(job, members)) else Placement.of(trees)
+    if place is None or (light and not place.on_host) or not given():
         return kernel(*trees)
 
     flat = {i: jax.tree.flatten(tree) for i, (tree, own) in enumerate(operands) if own}
@@ -57,12 +68,16 @@ def map_members(
     shapes = {i: (1,) * (len(batch) - len(operands[i][1])) + operands[i][1] for i in flat}
     # Beside a heavy kernel, repeating scalars costs nothing, and then no axis keeps its length.
     repeat = width == 1 and not light
-    first, last = (0, len(batch)) if repeat else _longest_run(list(shapes.values()), batch)
+    whole = repeat or len(batch) == 1
+    first, last = (0, len(batch)) if whole else _longest_run(list(shapes.values()), batch)
     count = math.prod(batch[first:last])
 
     def merged(x: Any, own: Shape, event: Shape) -> Any:
         """With the run as one axis, which comes first."""
-        x = place.view(x).reshape(own + event)
+        x = place.view(x)
+        if len(batch) == 1 and (own == batch or not repeat):
+            return x
+        x = x.reshape(own + event)
         xp = x.__array_namespace__()
         if repeat and own != batch:
             x, own = xp.broadcast_to(x, batch + event), batch
@@ -73,10 +88,10 @@ def map_members(
         i: [merged(x, shapes[i], event) for x, event in zip(flat[i][0], events[i], strict=True)]
         for i in flat
     }
-    work = cost * math.prod(batch) // count * max(width // _SCALAR, 1)
+    work = cost * members // count * max(width // _SCALAR, 1)
     largest = floor_power((_CPU_BLOCK if place.on_host else _WIDE_BLOCK) // work)
-    # Up to four blocks of the second size take less time than one of the largest.
-    size = block_size(-(-count // 4) if count > largest // 16 else count, largest)
+    # Several blocks of the second size take less time than one of the largest.
+    size = block_size(-(-count // 12) if count > largest // 16 else count, largest)
 
     def block(start: int) -> T:
         stop = min(start + size, count)

@@ -6,7 +6,8 @@ accelerator are cut and joined there instead, by a program that is one copy.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ from jax.sharding import SingleDeviceSharding
 
 _ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
 _HOST = "cpu"
+_FEW, _SMALL = 16, 4096  # members
+_PADDED_CALLS, _MOST_LOOPS = 8, 64
 
 
 def floor_power(n: int) -> int:
@@ -44,6 +47,27 @@ def block_size(count: int, largest: int) -> int:
     while largest >= 16 * max(count, 1):
         largest //= 16
     return largest
+
+
+_calls: Counter = Counter()
+_in_loops: set = set()
+
+
+def keeps_shape(job: Hashable, members: int) -> bool:
+    """Whether a quick call is better compiled for its own shape, which `job` includes.
+
+    Padding takes half a millisecond, which is most of a round of a tight loop such as a bandit's.
+    So a few members are never padded, and a small batch no longer is once it keeps coming back.
+    """
+    if members <= _FEW or job in _in_loops:
+        return True
+    if members <= _SMALL and len(_in_loops) < _MOST_LOOPS:
+        if len(_calls) > 16 * _MOST_LOOPS:
+            _calls.clear()
+        _calls[job] += 1
+        if _calls[job] == _PADDED_CALLS:
+            _in_loops.add(job)
+    return False
 
 
 @jax.jit
@@ -143,19 +167,49 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def stored_all(*wanted: tuple[Any, tuple[int, ...], Any]) -> list[Array]:
+    """Each (array, shape, dtype), cast and broadcast, as a JAX array that its owner cannot change."""
+
+    def is_ready(x: Any, shape: tuple[int, ...], dtype: Any) -> bool:
+        return isinstance(x, Array) and (x.shape, x.dtype, x.weak_type) == (shape, dtype, False)
+
+    arrays = [x for x, *_ in wanted]
+    due = {i: each for i, each in enumerate(wanted) if not is_ready(*each)}
+    if not due:
+        return arrays
+    given = [x for x, *_ in due.values() if isinstance(x, Array)]
+    shapes = tuple(shape for _, shape, _ in due.values())
+    quick = not given and keeps_shape(shapes, max(map(math.prod, shapes)))
+    place, copies = None if quick else Placement.of(given), {}
+    for i, (x, shape, dtype) in due.items():
+        if isinstance(x, Array) and not (place and place.on_host):
+            arrays[i] = jnp.broadcast_to(jnp.asarray(x, dtype), shape)
+        else:
+            copies[i] = aligned(shape, jax.dtypes.canonicalize_dtype(dtype))
+            with np.errstate(over="ignore"):
+                copies[i][...] = x
+    if copies:  # one transfer for all, as each has a fixed cost
+        copies = (place.put if place else _transferred)(copies)
+    return [copies.get(i, x) for i, x in enumerate(arrays)]
+
+
+@jax.jit
+def _transferred(tree: Any) -> Any:
+    """Several times as quick as `device_put`, but it is compiled for each shape."""
+    return tree
+
+
 def stored(x: Any, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Array:
-    """`x`, cast and broadcast, as a JAX array that its owner cannot change."""
+    """`stored_all` for one array, by default in its own shape and type."""
     x = x if isinstance(x, Array) else np.asarray(x)
-    shape, dtype = x.shape if shape is None else shape, dtype or x.dtype
-    if isinstance(x, Array) and (x.shape, x.dtype, x.weak_type) == (shape, dtype, False):
-        return x
-    place = Placement.of(x)
-    if isinstance(x, Array) and not (place and place.on_host):
-        return jnp.broadcast_to(jnp.asarray(x, dtype), shape)
-    copy = aligned(shape, jax.dtypes.canonicalize_dtype(dtype))
-    with np.errstate(over="ignore"):
-        copy[...] = x
-    return place.put(copy) if place else jnp.asarray(copy)
+    return stored_all((x, x.shape if shape is None else shape, dtype or x.dtype))[0]
+
+
+def spread(tree: Any, own: tuple[int, ...], batch: tuple[int, ...]) -> Any:
+    """Leaves that start with the shape `own`, broadcast to start with `batch`."""
+    leaves, structure = jax.tree.flatten(tree)
+    wanted = ((x, batch + np.shape(x)[len(own) :], jnp.result_type(x)) for x in leaves)
+    return structure.unflatten(stored_all(*wanted))
 
 
 @jax.jit(static_argnums=(3, 4, 5))

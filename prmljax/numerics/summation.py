@@ -41,7 +41,7 @@ class Outer(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    term: Callable[[Any, Any], tuple]
+    term: Callable[..., tuple]
     num_groups: int
     finish: Callable[..., tuple] | None
 
@@ -96,15 +96,16 @@ def _from_paired_columns(sums: list[Array], parts: tuple) -> list[Array]:
 
 
 def _block_sum(part: Array | Outer, is_new: Array, dtype: Any) -> Array:
+    """A reduction is a tree, so within one block the terms' own type is enough."""
     part = jax.tree.map(lambda x: jnp.where(trailing(is_new, x.ndim - 1), x, 0), part)
     if not isinstance(part, Outer):
         return part.astype(dtype).sum(0)
-    # A reduction is a tree, but a matrix product adds its rows one after another.
+    # But a matrix product adds its rows one after another.
     run = min(len(is_new), _RUN)
     pad = [(0, -len(is_new) % run)] + [(0, 0)] * (part.left.ndim - 1)
     runs = (jnp.pad(x, pad).reshape(-1, run, *x.shape[1:]) for x in part)
     products = jnp.einsum("rn...i,rn...j->r...ij", *runs, precision=lax.Precision.HIGHEST)
-    return products.astype(dtype).sum(0)
+    return products.sum(0)
 
 
 def _split_sums(total: Total, ids: Array, x: Array) -> Total:
@@ -133,7 +134,7 @@ def _as_total(x: Array | Total, dtype: Any) -> Total:
 
 
 def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
-    rows, table, ids, count = arrays
+    rows, (table, scalars), ids, count = arrays
     leaves = jax.tree.leaves(rows)
     dtype, length, groups = leaves[0].dtype, len(leaves[0]), plan.num_groups
     widened = dtype == np.float32 and platform != "tpu"
@@ -141,15 +142,15 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
     working = wide if plan.finish else dtype
 
     @jax.jit  # so that `eval_shape` and the loop share one trace
-    def parts(rows: Any, ids: Array | None, table: Any) -> tuple:
+    def parts(rows: Any, ids: Array | None, table: Any, scalars: tuple) -> tuple:
         table = table if ids is None else jax.tree.map(lambda x: take(x, ids), table)
-        return plan.term(*jax.tree.map(partial(_as_type, dtype=working), (rows, table)))
+        return plan.term(*jax.tree.map(partial(_as_type, dtype=working), (rows, table, *scalars)))
 
     def shapes(size: int) -> tuple:
         def block(x: Array) -> Array:
             return x[:size] if x.ndim else x
 
-        return jax.eval_shape(lambda: parts(*jax.tree.map(block, (rows, ids)), table))
+        return jax.eval_shape(lambda: parts(*jax.tree.map(block, (rows, ids)), table, scalars))
 
     def zeros(like: list, lead: tuple[int, ...], dtype: Any = None) -> list[Array]:
         made = [jnp.zeros(lead + x.shape[1:], dtype or x.dtype) for x in like]
@@ -158,17 +159,23 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
     def fold(step: Callable, state: Any) -> Any:
         def advance(state: Any, block: tuple, row: Array, is_new: Array) -> Any:
             own = is_new if ids is None else jnp.where(is_new, block[1], -1)
-            return step(state, parts(*block, table), own, row)
+            return step(state, parts(*block, table, scalars), own, row)
 
         return fold_blocks(advance, state, (rows, ids), size, count, padded)
 
     def whole() -> list:
-        def add(sums: list, parts: tuple, is_new: Array, _: Array) -> list:
-            pairs = zip(sums, (_block_sum(x, is_new, wide) for x in parts), strict=True)
-            return [s + x if widened else s.plus(x) for s, x in pairs]
+        # All the sums share one vector, so that one kernel adds to them.
+        def add(sums: Any, parts: tuple, is_new: Array, _: Array) -> Any:
+            block = jnp.concatenate([_block_sum(x, is_new, working).ravel() for x in parts])
+            return sums + block.astype(wide) if widened else sums.plus(block)
 
-        start = zeros(like, (), wide)
-        return fold(add, start if widened else list(map(Total.of, start)))
+        ends = np.cumsum([0] + [math.prod(x.shape[1:]) for x in like])
+        start = varying_like(jnp.zeros(ends[-1], wide), rows, table)
+        sums = fold(add, start if widened else Total.of(start))
+        return [
+            jax.tree.map(lambda flat: flat[first:last].reshape(x.shape[1:]), sums)  # noqa: B023
+            for first, last, x in zip(ends, ends[1:], like, strict=False)
+        ]
 
     def by_extraction() -> list:
         def add(totals: list, parts: tuple, ids: Array, _: Array) -> list:
@@ -214,7 +221,8 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
         size = rows_in_block(max(1, width, *(math.prod(x.shape[1:]) for x in made)))
         sums = whole() if ids is None else by_scatter() if widened else by_extraction()
         if plan.finish:
-            sums = [sums[0], *plan.finish(*(x if widened else x.value for x in sums))]
+            values = [x if widened else x.value for x in sums]
+            sums = [sums[0], *plan.finish(*values, *(x.astype(wide) for x in scalars))]
         return tuple(_as_total(x, dtype) for x in sums)
 
 
@@ -243,29 +251,34 @@ def _sum_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[tuple, tuple
 
 
 def sum_rows(
-    term: Callable[[Any, Any], tuple],
+    term: Callable[..., tuple],
     rows: Any,
     table: Any = (),
+    scalars: tuple[Array, ...] = (),
     *,
     ids: Array | None = None,
     num_groups: int | None = None,
     count: Array | None = None,
     finish: Callable[..., tuple] | None = None,
 ) -> tuple[Total, ...]:
-    """Sum each array of `term(rows, table)` over axis 0, within groups if there are any.
+    """Sum each array of `term(rows, table, *scalars)` over axis 0, within groups if there are any.
 
     Args:
         term: Acts row by row, and closes over no traced value. Its first part may be int32.
         rows: Floats of one type. A scalar among them holds for every row.
         table: With groups, it has an entry for each, and `term` sees each row's own.
+        scalars: Floats that all rows share.
         ids: Each row's group. One outside [0, `num_groups`) belongs to none.
         num_groups: The number of sums.
         count: How many of the rows are real. The rest are padding, and take no time.
         finish: With it, `term` too works in the accumulators' type, and the results are the
-            first sum and then `finish(*sums)`, taken before any of them is rounded. Such a
+            first sum and then `finish(*sums, *scalars)`, taken before any of them is rounded. Such a
             sum is not for differentiating, and without groups it takes no `Outer`.
     """
-    return _differentiable_sum(_Plan(term, num_groups or 0, finish), rows, table, ids, count)
+    if ids is None and finish is None and len(jax.tree.leaves(rows)[0]) == 1:
+        return tuple(Total.of(_formed(part)[0]) for part in term(rows, table, *scalars))
+    plan = _Plan(term, num_groups or 0, finish)
+    return _differentiable_sum(plan, rows, (table, scalars), ids, count)
 
 
 def group_sizes(ids: Array, num_groups: int, dtype: Any, count: Array | None) -> Array:

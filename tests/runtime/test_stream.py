@@ -1,5 +1,6 @@
 """Chunks of any lengths, bad chunks, and checkpoints."""
 
+import gc
 import signal
 import subprocess
 import sys
@@ -71,6 +72,7 @@ def test_memory_does_not_grow(start):
     def watched():
         for number, chunk in enumerate(chunks(400)):
             if number in (40, 399):
+                gc.collect()  # which also empties Python's lists of free tuples
                 sizes.append((tracemalloc.get_traced_memory()[0], len(jax.live_arrays())))
             yield chunk
 
