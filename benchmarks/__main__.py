@@ -10,6 +10,7 @@ import sys
 import jax
 
 import benchmarks
+from benchmarks import processes
 from benchmarks.contest import CONTESTS, OURS, measure
 
 
@@ -44,19 +45,25 @@ def main():
         if module.name != "__main__":
             importlib.import_module(f"benchmarks.{module.name}")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(CONTESTS)}; all by default")
-    names = parser.parse_args().names or list(CONTESTS)
-    if unknown := set(names) - set(CONTESTS):
+    known = [*processes.JOBS, *CONTESTS]
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    names = parser.parse_args().names or known
+    if unknown := set(names) - set(known):
         parser.error(f"no such contest: {', '.join(sorted(unknown))}")
 
+    # These come first, while this process has not yet claimed the device.
+    jobs = [name for name in names if name in processes.JOBS]
+    if jobs:
+        print("| Whole job | Peer, s | Cold, s | Cached, s | Targets |\n|---|---|---|---|---|")
+    wrong = [name for name in jobs if not processes.report(processes.JOBS[name])]
+
     print(
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, "
+        f"\n{jax.devices()[0].device_kind}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, jax {jax.__version__}\n\n"
         "| Work | Side | Warm, ms | Ratio | First call, s | Peak, MB | Error |\n"
         "|---|---|--:|---|--:|--:|--:|"
     )
-    wrong = []
-    for name in names:
+    for name in filter(CONTESTS.__contains__, names):
         try:
             game = CONTESTS[name]()
         except ModuleNotFoundError as absent:  # its only peer, or its reference

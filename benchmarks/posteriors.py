@@ -81,18 +81,18 @@ def normal_model_contest(work, target, rows, skewed=False, place=jnp.asarray, pe
 
 @contest
 def normal_model():
-    return normal_model_contest("`NormalModel`, 1e7 rows, 1e5 groups, to 95% intervals", 1.5, 10**7)
+    return normal_model_contest("`NormalModel`, 1e7 rows, 1e5 groups, to 95% intervals", 2.2, 10**7)
 
 
 @contest
 def normal_model_from_numpy():
     work = "The same, from NumPy arrays"
-    return normal_model_contest(work, None, 10**7, place=np.asarray)
+    return normal_model_contest(work, 1.6, 10**7, place=np.asarray)
 
 
 @contest
 def normal_model_skewed():
-    return normal_model_contest("The same, group sizes by Zipf's law", None, 10**7, skewed=True)
+    return normal_model_contest("The same, group sizes by Zipf's law", 1.6, 10**7, skewed=True)
 
 
 @contest

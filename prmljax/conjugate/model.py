@@ -29,6 +29,7 @@ from prmljax.core.rows import Rows, Schema
 from prmljax.core.statistics import Statistics
 from prmljax.core.table import Table
 from prmljax.core.tally import Tally
+from prmljax.core.verification import verify, verify_ids
 from prmljax.numerics.elementary import divide, nan_unless, trailing
 from prmljax.numerics.members import map_members
 from prmljax.numerics.padding import Placement, spread, stored
@@ -226,11 +227,11 @@ class ConjugateModel(Batched, Generic[P, S]):
         if place and len(table) and 0 not in table.batch_shape:
             tally = self._tally(table, place)
             tally.add(table, len(table))
-            table.verify_ids(place)  # while the device sums the last blocks
+            verify_ids(table, place)  # while the device sums the last blocks
             stats, finite = tally.result(), tally.finite
         else:
             stats, finite = _summed(self._stats_type, self._dim, table.rows())
-        table.verify(finite)
+        verify(table, finite)
         stats.warn_if_rounded(table)
         return self._astype(table.dtype)._plus(stats)
 
@@ -251,7 +252,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         if is_traced(finite) or not finite.is_fully_addressable or not np.asarray(finite).all():
             *given, weights = (_as_row(x, batch + x.shape[len(own) :]) for x, own in row)
             table = self._read(tuple(given), weights, None, None, missing)
-            table.verify(finite.all(), single=True)
+            verify(table, finite.all(), single=True)
         return self._replace(_stats=stats)
 
     def merge(self, other: Self) -> Self:

@@ -15,6 +15,7 @@ from prmljax.distributions.negative_binomial import NegativeBinomial
 from prmljax.distributions.poisson import Poisson
 from prmljax.numerics.elementary import divide
 from prmljax.numerics.evidence import gamma_penalty
+from prmljax.numerics.members import elementwise
 
 
 @final
@@ -64,7 +65,7 @@ class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
         """The distribution of the count over a further positive `exposure`."""
         (span,) = parameters(self._dtype, exposure=(exposure, positive))
         gamma = self._astype(span.dtype).posterior()
-        rate = divide(gamma.rate, span)
+        rate = elementwise(divide, gamma.rate, span)
         return NegativeBinomial._unchecked(concentration=gamma.concentration, rate=rate)
 
     def _counts(self) -> tuple[Array, Array]:

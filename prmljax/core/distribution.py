@@ -24,9 +24,11 @@ from prmljax.core.inputs import (
     is_traced,
     require,
 )
+from prmljax.core.rounding import warn_if_rounded
 from prmljax.core.rows import Schema
 from prmljax.core.table import Table
-from prmljax.core.weighted import checked_frequencies
+from prmljax.core.verification import verify_rows
+from prmljax.core.weighted import checked_frequencies, frequencies
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.matrices import sum_last
 from prmljax.numerics.members import elementwise
@@ -34,6 +36,7 @@ from prmljax.numerics.padding import Placement, keeps_shape, padded_size
 from prmljax.numerics.rejection import counts_draws
 
 T = TypeVar("T")
+_MOST_PADDED = 2**25  # draws; past it, padding can take longer than compiling
 
 
 class Distribution(Batched):
@@ -187,11 +190,11 @@ class Distribution(Batched):
             raise ValueError(f"x must have shape {wanted}, but has shape {table.columns[0].shape}")
         common_shape(x=table.lead, distribution=self.batch_shape)
         if not least:
-            table.verify_rows()
-        frequencies = checked_frequencies(table) if least else table.frequencies()
+            verify_rows(table)
+        weights = checked_frequencies(table) if least else frequencies(table)
         if self._has_spread:
-            table.warn_if_rounded()
-        return self._astype(table.dtype), table, frequencies
+            warn_if_rounded(table)
+        return self._astype(table.dtype), table, weights
 
     @staticmethod
     def _batch_of(arrays: dict[str, Any], events: Sequence[Shape]) -> Shape:
@@ -217,7 +220,8 @@ class Distribution(Batched):
         check_key(key)
         shape, batch = as_shape(shape), self.batch_shape
         draws, members = math.prod(shape), math.prod(batch)
-        exact = draws * members <= 1 or keeps_shape((type(self), shape, batch), draws * members)
+        total = draws * members
+        exact = not 1 < total <= _MOST_PADDED or keeps_shape((type(self), shape, batch), total)
         place = Placement.of(self, key) if not exact and counts_draws(key) else None
         if place is None or not self._pads_draws():
             return _sample(self._padded(0), key, shape)
@@ -226,7 +230,7 @@ class Distribution(Batched):
         event = math.prod(self._parts(self.event_shape)[-1])
         width = max(x.size for x in jax.tree.leaves(self)) // members
         if members > 1 and self._is_separable() and (draws == 1 or width <= event):
-            size = padded_size(draws * members, max(width, event))
+            size = padded_size(total, max(width, event))
             each = place.padded(self.broadcast_to(shape + batch), shape + batch, size)
             return place.trimmed(_sample(each, key, ()), shape + batch)
         size = padded_size(draws, members * event)

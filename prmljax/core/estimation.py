@@ -16,8 +16,10 @@ from prmljax.core.batched import spoil
 from prmljax.core.constraints import Constraint
 from prmljax.core.distribution import Distribution
 from prmljax.core.inputs import Numbers, as_array, float_dtype, is_traced, warn
+from prmljax.core.rounding import warn_if_rounded
 from prmljax.core.rows import Rows, Schema
 from prmljax.core.table import Table
+from prmljax.core.verification import verify, verify_ids
 from prmljax.numerics.elementary import epsilon, nan_unless
 from prmljax.numerics.padding import Placement, padded_size
 
@@ -173,9 +175,9 @@ class Estimable(Distribution):
         template = self._astype(table.dtype).broadcast_to(table.batch_shape)
         found, valid, narrow = on_rows(partial(_fitted, frozen=frozen), table, template)
         count = found.weight
-        table.verify((jnp if is_traced(count) else np).isfinite(count).all())
+        verify(table, (jnp if is_traced(count) else np).isfinite(count).all())
         if narrow is not None or self._has_spread:
-            table.warn_if_rounded(narrow)
+            warn_if_rounded(table, narrow)
         if not is_traced(valid):
             self._report(*(np.asarray(x) for x in (valid, *found[1:])))
         return found.value
@@ -209,14 +211,14 @@ def on_rows(kernel: Callable[..., T], table: Table, *members: Any) -> T:
     place = Placement.of(table.arrays, members) if 0 not in batch else None
     if place is None:
         return kernel(table.rows(), *members)
-    table.verify_ids(place)
+    verify_ids(table, place)
     sizes = [x.size // math.prod(batch) for x in jax.tree.leaves(members)]
     padded = table.padded_batch(max(sizes, default=1))
     length = padded_size(len(table), table.width, cheap=2**16)
     rows = table.block(place, 0, len(table), length, padded)
     if not batch:
         return kernel(rows, *members)
-    return place.trimmed(kernel(rows, *place.padded(members, batch, *padded)), batch)
+    return place.trimmed(kernel(rows, *place.padded(members, batch, padded[0])), batch)
 
 
 @jax.jit(static_argnames="frozen")

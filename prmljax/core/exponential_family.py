@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -142,10 +143,21 @@ class ExponentialFamily(Distribution):
     def _rebuilt(self, make: Callable[..., Self], name: str, values: Any, role: str) -> Self:
         """`make(self, *values)`, after checks that name the first member that cannot be."""
         d, arrays, shape = self._with_tuple(name, values)
-        new, ok = evaluate(lambda *args: _rebuild(make, *args, shape), d, arrays)
+        events = d._layout().events
+
+        def run(d: Self, arrays: list) -> tuple[Any, Array]:
+            # Otherwise the result need not have the whole batch, in every field.
+            if not d._is_separable() or d.batch_shape not in ((), shape):
+                return _rebuild(make, d, *arrays)
+            operands = (
+                (x, x.shape[: x.ndim - len(e)]) for x, e in zip(arrays, events, strict=True)
+            )
+            return d._each_member(partial(_rebuild, make), *operands)
+
+        new, ok = evaluate(run, d, arrays)
         if not is_traced(ok) and not np.asarray(ok).all():
             index = tuple(map(int, np.unravel_index(np.asarray(ok).argmin(), ok.shape)))
-            parts = zip(arrays, self._layout().events, strict=True)
+            parts = zip(arrays, events, strict=True)
             shown = tuple(np.broadcast_to(x, ok.shape + e)[index].tolist() for x, e in parts)
             raise ValueError(
                 f"{name} must be {role} some {type(self).__name__}, "
@@ -179,10 +191,10 @@ def _fisher_information(d: ExponentialFamily) -> Array:
     return nan_unless(trailing(ok, 2), d._spoiled(ok)._fisher())
 
 
-@jax.jit(static_argnums=(0, 3))
+@jax.jit(static_argnums=0)
 def _rebuild(
-    make: Callable[..., Distribution], d: ExponentialFamily, values: list[Array], shape: Shape
+    make: Callable[..., Distribution], d: ExponentialFamily, *values: Array
 ) -> tuple[Any, Array]:
-    new = make(d, *d._spread(values, shape))
+    new = make(d, *d._spread(values, d._with_tuple("", values)[2]))
     ok = new._valid()
     return new._spoiled(ok), ok

@@ -14,7 +14,6 @@ from prmljax.numerics.summation import Outer
 
 _EXACT_ROWS = 5  # float64 holds n Σx² and (Σx)² exactly for so many close float32 numbers
 _LOOKED_AT, _PIVOT_BITS = 32, 10
-_TREE = 2**10  # the most roundings in a sum without groups, which is a tree of blocks
 
 
 def _rank(rows: Rows) -> int:
@@ -51,7 +50,7 @@ def centred_moments(rows: Rows) -> tuple[Total, Total, Total]:
 def _common_pivot(rows: Rows) -> Array:
     """A number of few bits near the first scalars, if those are far from 0; and otherwise 0."""
     first = rows.columns[0][:_LOOKED_AT]
-    if _rank(rows) or first.ndim > 1:
+    if _rank(rows):
         return jnp.zeros((), first.dtype)
     if rows.count is not None:
         first = jnp.where(jnp.arange(len(first), dtype=jnp.int32) < rows.count, first, first[0])
@@ -65,12 +64,12 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
     """For the rows of one shard, from one pass of sums about one pivot, in a wider type.
 
     Σ w d² − (Σ w d)² / Σ w cancels for a member far from it. So a centred pass follows unless
-    the worst rounding of those sums is below that of the result, for every member. Vectors without
-    groups are always centred, as two float32 matrix products are quicker than one in float64.
+    the worst rounding of those sums is below that of the result, for every member. Rows without
+    groups are always centred, as two vectorised passes in float32 are quicker than one in float64.
     """
     x, rank = rows.columns[0], _rank(rows)
-    length, grouped, unweighted = len(x), rows.ids is not None, rows.weights is None
-    if length == 1 or x.dtype == jnp.float64 or (rank and not grouped):
+    length, unweighted = len(x), rows.weights is None
+    if rows.ids is None or x.dtype == jnp.float64:
         return centred_moments(rows)
     wanted = epsilon(x)
 
@@ -79,7 +78,7 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
         scatter = share(n * (symmetric(second) if rank else second) - product, n)
         n, own, whole = trailing(count, rank), scatter, second
         own, whole = (diagonal(own), diagonal(whole)) if rank else (own, whole)
-        roundings = (n + 4 if unweighted else length + 4) if grouped else _TREE
+        roundings = (n if unweighted else length) + 4
         safe = (own >= roundings * (epsilon(own) / wanted) * whole) & (own < jnp.inf)
         offset = share(first, n)
         if unweighted and epsilon(own) < wanted:
@@ -94,7 +93,8 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
     options = {"finish": finish, "scalars": (_common_pivot(rows),)}
     count, mean, scatter, unsafe = rows.count_and_sum(term, **options)
     again = partial(_about, rows, count.value, mean.value)
-    return count, *lax.cond(any_true(unsafe.value), again, lambda: (mean, scatter))
+    mean, scatter = lax.cond(any_true(unsafe.value), again, lambda: (mean, scatter))
+    return count, mean, scatter
 
 
 @moments.defjvp

@@ -62,9 +62,9 @@ class Rows(Pytree):
     schema: Schema = eqx.field(static=True)
     omit: bool = eqx.field(static=True)
     num_groups: int | None = eqx.field(static=True)
-    count: Array | None = None
+    count: Any = None
     """How many rows are real, in a block that was cut from a table. Its ids are then in range."""
-    real_groups: Array | None = None
+    real_groups: Any = None
     """How many of its groups are real."""
     split: Split = eqx.field(static=True, init=False, default=Split())
     """How the rows lie on devices. It is read here, as a trace hides most of it."""

@@ -13,6 +13,7 @@ from prmljax.core.batched import spoil
 from prmljax.core.inputs import Shape, is_traced
 from prmljax.core.moments import moments
 from prmljax.core.pytree import Pytree
+from prmljax.core.rounding import is_rounded, warn_if_rounded
 from prmljax.core.rows import Rows
 from prmljax.core.table import Table
 from prmljax.numerics.compensated import Total
@@ -78,11 +79,11 @@ class Statistics(Pytree):
 
     def warn_if_rounded(self, table: Table) -> None:
         """Warn if the cast has lost the spread of rows that these are the statistics of."""
-        if table.is_rounded and not is_traced(self):
+        if is_rounded(table) and not is_traced(self):
             with np.errstate(over="ignore"):
                 narrow = jax.tree.map(np.asarray, self).narrow()
             if narrow is not None:
-                table.warn_if_rounded(narrow)
+                warn_if_rounded(table, narrow)
 
 
 class Outcomes(Statistics):

@@ -1,4 +1,4 @@
-"""The one reader of rows: a user's columns, what is wrong with them, and `Rows` made of them.
+"""The one reader of rows: a user's columns, and `Rows` made of them.
 
 Nothing is cast as it is read. A concrete table is cast as it is cut into blocks, or padded, so
 the whole of it is copied once at most.
@@ -11,11 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.constraints import Each
 from prmljax.core.inputs import (
     OMIT_HINT,
     Numbers,
@@ -26,7 +24,6 @@ from prmljax.core.inputs import (
     is_traced,
     omits,
     require,
-    warn,
 )
 from prmljax.core.rows import Rows, Schema
 from prmljax.numerics.padding import Placement, padded_size
@@ -34,7 +31,6 @@ from prmljax.numerics.summation import MAX_GROUPS, MAX_ROWS
 
 ENCODE_HINT = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
 _CHECKED = 2**18  # numbers that the host looks at in one go
-_SAMPLED = 4096  # rows that are looked at for a loss of spread
 
 
 def _read_ids(groups: Numbers, omit: bool) -> Any:
@@ -214,7 +210,8 @@ class Table:
         lead = self.lead
 
         def column(x: Any, dtype: Any = self.dtype) -> Any:
-            x, shape = place.view(x), (length,)
+            shape: Shape = (length,)
+            x = place.view(x)
             if not x.ndim:
                 return cast(x, dtype)
             if len(lead) > 1:
@@ -230,7 +227,7 @@ class Table:
         extent = np.int32(stop - start), real_groups
         return Rows(columns, weights, ids, self.schema, self.omit, groups, *extent)
 
-    def _on_host(self) -> tuple[tuple, Any, Any]:
+    def on_host(self) -> tuple[tuple, Any, Any]:
         """The concrete columns and weights cast by NumPy, and the rows that are skipped."""
 
         def host(x: Any) -> Any:
@@ -242,142 +239,3 @@ class Table:
             ids = self.ids if is_traced(self.ids) else np.asarray(self.ids)
             skip = skip if ids.dtype.kind != "i" else skip | (ids == -1)
         return columns, weights, skip
-
-    def _tests(self, columns: tuple, weights: Any) -> list[tuple[int, object, Any]]:
-        with np.errstate(all="ignore"):
-            if is_traced(columns, weights, self.schema):
-                return self.schema.tests(columns, weights)
-            with jax.ensure_compile_time_eval():
-                return self.schema.tests(columns, weights)
-
-    def _raise_for_ids(self, skip: Any) -> None:
-        if self.ids is not None and not is_traced(self.ids, skip):
-            ids = np.asarray(self.ids)
-            ok = skip | ((ids >= 0) & (ids < self.num_groups))
-            rule = f"ids from 0 to {(self.num_groups or 0) - 1} (or -1 with missing='omit')"
-            require("groups", rule, ok | (ids == -1), ids, ENCODE_HINT)
-            require("groups", rule, ok, ids)
-
-    def _raise_for_rows(self, single: bool = False) -> None:
-        """Raise for the first bad row that is concrete, if there is one."""
-        columns, weights, skip = self._on_host()
-        self._raise_for_ids(skip)
-        names = [name for name, _ in self.schema.columns] + ["weights"]
-        for column, rule, ok in self._tests(columns, weights):
-            name, values = names[column], (*self.columns, self.weights)[column]
-            if is_traced(ok, skip, values):
-                continue
-            ok, values = np.asarray(ok) | skip, np.asarray(values)
-            if isinstance(rule, Each) and not ok.all():  # name the entry
-                entries, rule = np.asarray(rule.base.contains(columns[column])), rule.base
-                ok = (entries.T | ok.T).T
-            if single:
-                name, ok, values = name.removesuffix("s"), ok[0], values[0]
-            axes = tuple(range(ok.ndim, values.ndim))
-            huge = np.isfinite(values) & np.isinf(cast(values, self.dtype))
-            for cause, hint in (
-                (np.isnan(values), self.hint),
-                (huge, f", which {self.dtype} cannot hold"),
-            ):
-                require(name, rule, ok | ~cause.any(axes), values, hint)
-            require(name, rule, ok, values)
-
-    def verify_ids(self, place: Placement | None = None) -> None:
-        """Raise for the first id that is out of range. They must be concrete."""
-        if self.ids is not None and len(self):
-            ids = place.view(self.ids) if place else np.asarray(self.ids)
-            if int(ids.min()) < -self.omit or int(ids.max()) >= (self.num_groups or 0):
-                self._raise_for_ids(self._on_host()[2])
-
-    def verify_rows(self) -> None:
-        """Raise for the first bad row that is concrete, in little memory if there is none."""
-        if is_traced(self.arrays, self.schema):
-            return self._raise_for_rows()
-        self.verify_ids()
-        for part in self.slices():
-            columns, weights, skip = part._on_host()
-            if not all((np.asarray(ok) | skip).all() for *_, ok in part._tests(columns, weights)):
-                self._raise_for_rows()
-
-    def verify(self, finite: Array | bool, single: bool = False) -> None:
-        """Raise for the first bad row that is concrete.
-
-        `finite` says whether the statistics came out finite. If they did, the rows are good,
-        and are not read again. A `single` row is reported as `observe` was given it.
-        """
-        if not is_traced(finite) and finite:
-            return
-        if self.spans_hosts():
-            if is_traced(finite):
-                return
-            raise ValueError(
-                "a row on one of the hosts is bad, or the statistics overflow; "
-                "to find it, make the same call on each host's own rows"
-            )
-        self._raise_for_rows(single)
-        if not is_traced(finite):
-            raise ValueError(
-                f"the statistics of x overflow {self.dtype}; "
-                "rescale the data, or turn on jax_enable_x64"
-            )
-
-    def frequencies(self) -> Any:
-        """The weights, which are 0 for a row that is skipped. None if all would be 1."""
-        if self.weights is None and not self.omit:
-            return None
-        if is_traced(self.arrays):
-            columns, weights = self.rows().columns, self.rows().weights
-            skip = self.schema.skipped(columns, weights, self.omit)
-            weights = jnp.where(skip, 0, jnp.ones((), self.dtype) if weights is None else weights)
-            return weights if weights.ndim else jnp.full(len(self), weights)
-        parts = []
-        for part in self.slices():
-            _, weights, skip = part._on_host()
-            weights = np.where(skip, 0, np.ones((), self.dtype) if weights is None else weights)
-            parts.append(weights if weights.ndim else np.full(len(part), weights))
-        return np.concatenate(parts) if parts else np.ones(0, self.dtype)
-
-    @property
-    def is_rounded(self) -> bool:
-        """Whether the cast can change the first column, and this process can tell."""
-        exact = np.can_cast(self.columns[0].dtype, self.dtype) or self.columns[0].itemsize < 4
-        return not (exact or is_traced(self.arrays) or self.spans_hosts())
-
-    def warn_if_rounded(self, narrow: Any = None) -> None:
-        """Warn if the cast loses the spread of the first column.
-
-        `narrow` marks the members where it may. Without it, evenly spaced rows are looked at.
-        """
-        if not self.is_rounded or is_traced(narrow) or not len(self):
-            return
-        table, shape = self, (self.num_groups or 1, math.prod(self.columns[0].shape[1:]))
-        if narrow is None:
-            step, narrow = -(-len(self) // _SAMPLED), np.ones(shape, bool)
-            table = self.map(lambda x: np.asarray(x)[::step])
-        marked = np.asarray(narrow).reshape(shape)
-        if not marked.any():
-            return
-        pieces = zip(*(part._marked_entries(marked) for part in table.slices()), strict=True)
-        members, exact, rounded = map(np.concatenate, pieces)
-        _, first, member = np.unique(members, True, True)
-        size, shifted = np.bincount(member), exact - exact[first][member]
-        scatter = np.bincount(member, shifted**2) - np.bincount(member, shifted) ** 2 / size
-        lost = np.bincount(member, (exact - rounded) ** 2) > 1e-4 * scatter
-        lost &= scatter > size * (1e-14 * exact[first]) ** 2
-        # Among many small groups, a few have two or three close values by chance.
-        if (lost & (size >= 5)).any() or lost.sum() > 0.01 * marked.size:
-            warn(
-                f"{self.schema.columns[0][0]} loses its spread when cast to {self.dtype}: values "
-                f"near {exact[first][lost][0]:.9g} differ by little more than their rounding. "
-                "Subtract an offset first, or turn on jax_enable_x64."
-            )
-
-    def _marked_entries(self, marked: np.ndarray) -> tuple[np.ndarray, ...]:
-        """For the entries of the marked members that count: which, as given, and as cast."""
-        (x, *_), _, skip = self._on_host()
-        ids = np.zeros(len(x), int) if self.ids is None else self.ids.astype(int)
-        used = ~np.asarray(skip)
-        used = np.broadcast_to(used.reshape(used.shape + (1,) * (x.ndim - used.ndim)), x.shape)
-        row, column = np.nonzero(marked.take(ids, 0, mode="clip") & used.reshape(len(x), -1))
-        values = (a.reshape(len(x), -1)[row, column].astype(float) for a in (self.columns[0], x))
-        return ids[row] * marked.shape[1] + column, *values

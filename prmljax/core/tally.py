@@ -47,7 +47,7 @@ class Tally:
         self.finite: Any = True
 
     def add(self, table: Table, count: int) -> None:
-        """The first `count` rows, whose ids the caller checks. They are in use until the next call."""
+        """The first `count` rows, which are in use until the next call. Ids are not checked."""
         # Padding is skipped, so a length that has been compiled serves every shorter block.
         size = padded_size(count, self.width, cheap=2**16)
         self.length = max(self.length, size if size <= max(self.rows // 16, 16) else self.rows)

@@ -10,6 +10,7 @@ from jax import Array
 from prmljax.core.constraints import nonnegative
 from prmljax.core.inputs import cast, is_traced
 from prmljax.core.table import Table
+from prmljax.core.verification import verify_rows
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.padding import Placement, padded_size
 from prmljax.numerics.sharding import take_rows
@@ -21,7 +22,7 @@ class Weighted(NamedTuple):
     columns: tuple
     weights: Any
     """(N,), or with axes for the batch."""
-    count: Any = None
+    real: Any = None
     """How many rows are real, if padding of weight 0 follows them."""
 
     @classmethod
@@ -38,17 +39,36 @@ class Weighted(NamedTuple):
         length = padded_size(rows, table.width, cheap or 0)
         columns = tuple(place.cut(x, 0, rows, (length,), dtype) for x in table.columns)
         weights = place.padded(weights, (rows,), length, "zeros")
-        return cls(*place.put((columns, weights)), np.int32(rows))
+        columns, weights = place.put((columns, weights))
+        return cls(columns, weights, np.int32(rows))
 
     def screened(self) -> "Weighted":
         columns, weights = screened(self.columns, self.weights)
         return self._replace(columns=columns, weights=weights)
 
 
+def frequencies(table: Table) -> Any:
+    """The weights, which are 0 for a row that is skipped. None if all would be 1."""
+    if table.weights is None and not table.omit:
+        return None
+    if is_traced(table.arrays):
+        rows = table.rows()
+        columns, weights = rows.columns, rows.weights
+        skip = table.schema.skipped(columns, weights, table.omit)
+        weights = jnp.where(skip, 0, jnp.ones((), table.dtype) if weights is None else weights)
+        return weights if weights.ndim else jnp.full(len(table), weights)
+    parts = []
+    for part in table.slices():
+        _, given, skip = part.on_host()
+        kept = np.where(skip, 0, np.ones((), table.dtype) if given is None else given)
+        parts.append(kept if kept.ndim else np.full(len(part), kept))
+    return np.concatenate(parts) if parts else np.ones(0, table.dtype)
+
+
 def checked_frequencies(table: Table, axis: int = 0) -> Any:
     """`frequencies`, after every check of rows that are to be fitted. They lie along `axis`."""
-    table.verify_rows()
-    weights = table.frequencies()
+    verify_rows(table)
+    weights = frequencies(table)
     if weights is not None and not is_traced(weights) and not weights.any(axis).all():
         raise ValueError("every weight is 0, or its row is missing, so there is nothing to fit")
     return weights

@@ -3,6 +3,7 @@
 import abc
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -57,12 +58,12 @@ class Choices(Centred):
     @property
     def probs(self) -> Array:
         """The chance of each class."""
-        return self._chances()[0] if self._probs is None else self._probs
+        return self._each_member(_chances, light=True)[0] if self._probs is None else self._probs
 
     @property
     def logits(self) -> Array:
         """The logarithms of the chances, up to a constant."""
-        return self._chances()[1] if self._logits is None else self._logits
+        return self._each_member(_chances, light=True)[1] if self._logits is None else self._logits
 
     def _expected_counts(self) -> Array:
         return trailing(self._trials(), 1) * self._chances()[0]
@@ -115,3 +116,8 @@ class Choices(Centred):
 
     def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
         return self._with_chances(shares(*centre), log(shares(*centre)))
+
+
+@jax.jit
+def _chances(d: Choices) -> tuple[Array, Array]:
+    return d._chances()

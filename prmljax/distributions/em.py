@@ -17,6 +17,7 @@ from prmljax.core.inputs import Numbers, as_array, check, check_key, is_traced, 
 from prmljax.core.iteration import iterate
 from prmljax.core.result import Result
 from prmljax.core.rows import Rows, Schema
+from prmljax.core.verification import verify_rows
 from prmljax.core.weighted import Weighted
 from prmljax.distributions.independent import Independent
 from prmljax.distributions.mixture import Mixture
@@ -36,7 +37,7 @@ class _Data(NamedTuple):
     weights: Array
     """They sum to 1."""
     floor: Array
-    count: Array | None
+    real: Array | None
     """How many rows are real, if padding follows them."""
 
 
@@ -58,7 +59,7 @@ def _with_base(components: Any, new: Estimable) -> Any:
 
 
 def _maximize(
-    mixture: Mixture, data: _Data, responsibilities: Array, frozen: Frozen, warm: Array
+    mixture: Mixture, data: _Data, responsibilities: Array, frozen: Frozen, warm: Any
 ) -> tuple[Mixture, Array]:
     """The M step, and which components have collapsed. One with no estimate stays as it was."""
     old, mass = _base(mixture.components), responsibilities * data.weights[:, None]
@@ -70,7 +71,7 @@ def _maximize(
     schema = schema_of(old.support) if len(columns) > 1 else old._schema
     schema = schema._replace(columns=schema.columns[: len(columns)], relation=None)
     rows = Rows(
-        columns, trailing(mass, len(old.batch_shape) - 1), None, schema, False, None, data.count
+        columns, trailing(mass, len(old.batch_shape) - 1), None, schema, False, None, data.real
     )
     new, collapsed = old._refit(rows, own, data.floor, warm)
     new = old._holding(own, new)
@@ -95,14 +96,14 @@ def _run(
     """
 
     def step(old: _State, started: Array) -> tuple[_State, Array, Array]:
-        def maximize(warm: Array) -> tuple[Mixture, Array]:
+        def maximize(warm: Any) -> tuple[Mixture, Array]:
             return _maximize(old.mixture, data, old.responsibilities, frozen, warm)
 
         if first is None:
             found = lax.cond(started, lambda: maximize(np.True_), lambda: old[:2])
         else:
             found = maximize(started)
-        new = _State(found[0], found[1] & started, *found[0]._posterior(data.x, data.count))
+        new = _State(found[0], found[1] & started, *found[0]._posterior(data.x, data.real))
         # The gain is summed row by row. The change in the responsibilities is a lower bound on
         # it, which unlike the gain itself is not lost in the rounding of ln p(x).
         gain = (data.weights * (new.log_prob - old.log_prob)).sum()
@@ -197,7 +198,7 @@ def _read(
         base = _base(mixture.components)
         axes, rules = len(base.batch_shape) - 1, base._schema.columns[: len(table.columns)]
         schema = Schema(tuple((name, Each(rule, axes) if axes else rule) for name, rule in rules))
-        replace(table, schema=schema).verify_rows()
+        verify_rows(replace(table, schema=schema))
         used = len(table) if frequencies is None else np.count_nonzero(frequencies)
         if used < len(mixture.weights):
             counts = f"{used} rows of positive weight for {len(mixture.weights)} components"

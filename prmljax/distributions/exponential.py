@@ -40,6 +40,7 @@ class Exponential(Univariate, Centred):
         return divide(1.0, self.rate)
 
     @property
+    @guarded
     def variance(self) -> Array:
         return self.mean**2
 

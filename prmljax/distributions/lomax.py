@@ -53,6 +53,7 @@ class Lomax(Univariate, Estimable):
         return self._mixing().mean
 
     @property
+    @guarded
     def variance(self) -> Array:
         return self.std**2
 

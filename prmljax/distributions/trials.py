@@ -3,6 +3,7 @@
 import abc
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -49,12 +50,12 @@ class Trials(Counting, Centred):
     @property
     def probs(self) -> Array:
         """The chance of success."""
-        return self._chances()[0] if self._probs is None else self._probs
+        return self._each_member(_probs, light=True) if self._probs is None else self._probs
 
     @property
     def logits(self) -> Array:
         """ln(p / (1 − p))."""
-        return jnp.subtract(*self._chances()[2:]) if self._logits is None else self._logits
+        return self._each_member(_logits, light=True) if self._logits is None else self._logits
 
     @property
     @guarded
@@ -112,3 +113,13 @@ class Trials(Counting, Centred):
     def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
         hits, misses = centre
         return self._with_chance(divide(hits, hits + misses), log_ratio(hits, misses))
+
+
+@jax.jit
+def _probs(d: Trials) -> Array:
+    return d._chances()[0]
+
+
+@jax.jit
+def _logits(d: Trials) -> Array:
+    return jnp.subtract(*d._chances()[2:])

@@ -24,8 +24,6 @@ from prmljax.distributions import polya
 from prmljax.distributions.beta import Beta
 from prmljax.distributions.dirichlet import Dirichlet
 from prmljax.distributions.inverse_gamma import InverseGamma
-from prmljax.fitting.minimize import fit
-from prmljax.fitting.unconstrain import unconstrain
 from prmljax.numerics.elementary import share
 from prmljax.numerics.fixed_point import fixed_point, known_value
 from prmljax.numerics.padding import Placement, padded_size
@@ -36,6 +34,8 @@ _VAGUE = {"alpha": 0.5, "beta": 0.5, "concentration": 0.5, "rate": 0, "count": 0
 
 def _start(model: ConjugateModel, frozen: Sequence[str]) -> Any:
     """A prior on the data's scale: a vague one, after a few of the largest member's rows."""
+    from prmljax.fitting.unconstrain import unconstrain
+
     index = jnp.unravel_index(model.count.argmax(), model.batch_shape)
     largest = jax.tree.map(lambda x: x[index], model)
     limits = _VAGUE | ({"scale": 0} if isinstance(model._prior, InverseGamma) else {})
@@ -50,6 +50,8 @@ def _start(model: ConjugateModel, frozen: Sequence[str]) -> Any:
 
 @eqx.filter_jit
 def _learn(model: ConjugateModel, steps: int, frozen: Sequence[str], progress: bool) -> Result:
+    from prmljax.fitting.minimize import fit  # which Newton's method does not wait to import
+
     seen = (model.count > 0).sum().astype(model._dtype)
 
     def loss(prior: Any) -> jax.Array:

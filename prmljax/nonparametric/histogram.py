@@ -126,7 +126,7 @@ class Histogram(Density):
         if range is not None:
             limits = read_range(range, len(specs))
         elif is_traced(x, weights):
-            limits = _extent(*rows.columns, rows.weights)
+            limits = _extent(rows.columns[0], rows.weights)
         else:
             # From the values as given, so that a value on an edge stays on it through the cast.
             limits = spans(counted_rows(x, weights), x.ndim == 1, "its bins need a range", even)
@@ -352,9 +352,8 @@ def _own_weights(rows: tuple[Array], _: tuple) -> tuple[Array]:
 def _count(rows: Weighted, axes: tuple[Array, ...]) -> Array:
     shape, (x, weights) = (
         tuple(len(e) - 1 for e in axes),
-        without_unused(*rows.columns, rows.weights),
+        without_unused(rows.columns[0], rows.weights),
     )
-    bins = {"ids": _bins_of(x, axes), "num_groups": math.prod(shape)}
-    (sums,) = sum_rows(_own_weights, (weights,), **bins)
+    (sums,) = sum_rows(_own_weights, (weights,), ids=_bins_of(x, axes), num_groups=math.prod(shape))
     ok = jnp.isfinite(x).all() & jnp.isfinite(weights).all()
     return nan_unless(ok, sums.value.reshape(shape))

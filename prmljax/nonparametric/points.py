@@ -10,6 +10,7 @@ from jax import Array
 
 from prmljax.core.constraints import real, real_vector
 from prmljax.core.inputs import OMIT_HINT, Numbers, as_array, float_dtype, is_traced, require
+from prmljax.core.rounding import warn_if_rounded
 from prmljax.core.rows import Schema
 from prmljax.core.table import Table
 from prmljax.core.weighted import checked_frequencies, screened
@@ -58,7 +59,7 @@ def read_points(
     table = replace(table, dtype=dtype, hint=OMIT_HINT if missing else "")
     weights = checked_frequencies(table, axis)
     if not axis:
-        table.warn_if_rounded()
+        warn_if_rounded(table)
     return table, weights
 
 

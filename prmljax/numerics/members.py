@@ -16,6 +16,7 @@ Operand = tuple[Any, Shape]
 """A pytree, and the batch shape that all its leaves start with."""
 
 _CPU_BLOCK, _WIDE_BLOCK = 2**15, 2**22  # members in a block
+_REPEATED = 2**22  # the most members for which an operand is copied out in full
 _SCALAR = 16  # numbers in a member that count as one
 
 
@@ -53,7 +54,7 @@ def map_members(
     trees, owns = [tree for tree, _ in operands], {own for _, own in operands if own}
     batch = owns.pop() if len(owns) == 1 else np.broadcast_shapes(*owns)
     members = math.prod(batch)
-    job = (
+    job: Any = (
         getattr(kernel, "func", None) or getattr(kernel, "__code__", kernel),
         type(trees[0]),
         batch,
@@ -67,7 +68,7 @@ def map_members(
     width = max(math.prod(event) for each in events.values() for event in each)
     shapes = {i: (1,) * (len(batch) - len(operands[i][1])) + operands[i][1] for i in flat}
     # Beside a heavy kernel, repeating scalars costs nothing, and then no axis keeps its length.
-    repeat = width == 1 and not light
+    repeat = width == 1 and not light and members <= _REPEATED
     whole = repeat or len(batch) == 1
     first, last = (0, len(batch)) if whole else _longest_run(list(shapes.values()), batch)
     count = math.prod(batch[first:last])
@@ -90,14 +91,15 @@ def map_members(
     }
     work = cost * members // count * max(width // _SCALAR, 1)
     largest = floor_power((_CPU_BLOCK if place.on_host else _WIDE_BLOCK) // work)
-    # Several blocks of the second size take less time than one of the largest.
-    size = block_size(-(-count // 12) if count > largest // 16 else count, largest)
+    # A dozen long blocks take less time than one that is 16 times as long.
+    wanted = -(-count // 12) if count > largest // 16 else count
+    size = block_size(wanted, largest * 16 if light else largest)
 
     def block(start: int) -> T:
         stop = min(start + size, count)
         for i, each in leaves.items():
             cut = [place.cut(x, start, stop, (size,)) if len(x) > 1 else x for x in each]
-            trees[i] = flat[i][1].unflatten(cut)
+            trees[i] = jax.tree.unflatten(flat[i][1], cut)
         return kernel(*trees)
 
     def joined(*blocks: Any) -> Any:
@@ -108,5 +110,5 @@ def map_members(
 
 
 def elementwise(f: Callable[..., T], *arrays: Any) -> T:
-    """A function of `jax.numpy`, or another jitted one that acts on each number alone."""
+    """A function of `jax.numpy`, or another of a fixed identity that acts on each number alone."""
     return map_members(f, *((x, np.shape(x)) for x in arrays), light=True)

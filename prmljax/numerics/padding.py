@@ -20,7 +20,7 @@ from jax.sharding import SingleDeviceSharding
 _ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
 _HOST = "cpu"
 _FEW, _SMALL = 16, 4096  # members
-_PADDED_CALLS, _MOST_LOOPS = 8, 64
+_PADDED_CALLS, _MOST_LOOPS = 16, 64
 
 
 def floor_power(n: int) -> int:
@@ -89,7 +89,7 @@ class Placement(NamedTuple):
         arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, Array)]
         if not all(map(_on_one_device, arrays)) or not _on_one_device(default := _probe()):
             return None
-        chosen = next((x for x in arrays if x.committed), default)
+        chosen: Any = next((x for x in arrays if x.committed), default)
         return cls(chosen.device.platform, chosen.device if chosen.committed else None)
 
     @property
@@ -167,8 +167,8 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def stored_all(*wanted: tuple[Any, tuple[int, ...], Any]) -> list[Array]:
-    """Each (array, shape, dtype), cast and broadcast, as a JAX array that its owner cannot change."""
+def stored_all(*wanted: tuple[Any, tuple[int, ...], Any]) -> list[Any]:
+    """Each (array, shape, dtype), cast and broadcast, as a JAX array that no owner can change."""
 
     def is_ready(x: Any, shape: tuple[int, ...], dtype: Any) -> bool:
         return isinstance(x, Array) and (x.shape, x.dtype, x.weak_type) == (shape, dtype, False)
@@ -209,7 +209,7 @@ def spread(tree: Any, own: tuple[int, ...], batch: tuple[int, ...]) -> Any:
     """Leaves that start with the shape `own`, broadcast to start with `batch`."""
     leaves, structure = jax.tree.flatten(tree)
     wanted = ((x, batch + np.shape(x)[len(own) :], jnp.result_type(x)) for x in leaves)
-    return structure.unflatten(stored_all(*wanted))
+    return jax.tree.unflatten(structure, stored_all(*wanted))
 
 
 @jax.jit(static_argnums=(3, 4, 5))

@@ -11,7 +11,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import ndtri
 
 from prmljax.numerics.elementary import (
     LOG_2PI,
@@ -102,7 +101,7 @@ def _normal_residual(z: Array, log_p: Array, log_q: Array) -> tuple[Array, Array
 
 @jax.jit
 def normal_quantile(p: Array, q: Array) -> Array:
-    z = ndtri(lax.stop_gradient(jnp.minimum(p, q)))
+    z = jax.scipy.special.ndtri(lax.stop_gradient(jnp.minimum(p, q)))
     return implicit(_normal_residual, jnp.where(p < q, z, -z), log_levels(p, q))
 
 

@@ -31,7 +31,8 @@ def threefry(seed: Array, x: Array, y: Array) -> tuple[Array, Array]:
 
 def counts_draws(key: Array) -> bool:
     """Whether each number's random bits hash its index, and so ignore the size of the array."""
-    return jax.config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
+    counted = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return counted and jax.random.key_impl(key) == "threefry2x32"
 
 
 def _to_uniform(bits: Array) -> Array:

@@ -27,7 +27,7 @@ from prmljax.numerics.sharding import varying_like
 
 MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
 _RUN = 256  # rows in one matrix product
-_FEW = 4096  # numbers, for which the CPU's kernel suits a GPU too
+_FEW = 4096  # numbers, for which a GPU's kernel suits a CPU too
 _NARROW = 30  # numbers in a row of terms
 _CPU_ROWS = 2**14
 _TPU_ROWS = 2**14  # few enough that what `_split_sums` leaves over does not drift in float32
@@ -75,7 +75,7 @@ def _paired_columns(parts: tuple) -> list[Array]:
             left, right = (jnp.unstack(x, axis=1) for x in part)
             columns += [left[i] * right[j] for i in range(len(left)) for j in range(i + 1)]
         else:
-            columns += jnp.unstack(part, axis=1) if part.ndim == 2 else [part]
+            columns += jnp.unstack(lax.collapse(part, 1), axis=1) if part.ndim > 1 else [part]
     counts, floats = ([x for x in columns if x.dtype.kind == kind] for kind in "if")
     odd = floats[len(floats) // 2 * 2 :]
     return [*counts, *map(lax.complex, floats[::2], floats[1::2]), *odd]
@@ -88,18 +88,19 @@ def _from_paired_columns(sums: list[Array], parts: tuple) -> list[Array]:
         if isinstance(part, Outer):
             size = part.left.shape[1]
             return from_triangle(jnp.stack(list(islice(columns, size * (size + 1) // 2)), 1), size)
-        return (
-            jnp.stack(list(islice(columns, part.shape[1])), 1) if part.ndim == 2 else next(columns)
-        )
+        if part.ndim == 1:
+            return next(columns)
+        flat = jnp.stack(list(islice(columns, math.prod(part.shape[1:]))), 1)
+        return flat.reshape(len(flat), *part.shape[1:])
 
     return list(map(whole, parts))
 
 
-def _block_sum(part: Array | Outer, is_new: Array, dtype: Any) -> Array:
+def _block_sum(part: Array | Outer, is_new: Array) -> Array:
     """A reduction is a tree, so within one block the terms' own type is enough."""
     part = jax.tree.map(lambda x: jnp.where(trailing(is_new, x.ndim - 1), x, 0), part)
     if not isinstance(part, Outer):
-        return part.astype(dtype).sum(0)
+        return part.sum(0)
     # But a matrix product adds its rows one after another.
     run = min(len(is_new), _RUN)
     pad = [(0, -len(is_new) % run)] + [(0, 0)] * (part.left.ndim - 1)
@@ -166,7 +167,7 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
     def whole() -> list:
         # All the sums share one vector, so that one kernel adds to them.
         def add(sums: Any, parts: tuple, is_new: Array, _: Array) -> Any:
-            block = jnp.concatenate([_block_sum(x, is_new, working).ravel() for x in parts])
+            block = jnp.concatenate([_block_sum(x, is_new).ravel() for x in parts])
             return sums + block.astype(wide) if widened else sums.plus(block)
 
         ends = np.cumsum([0] + [math.prod(x.shape[1:]) for x in like])
@@ -185,7 +186,7 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
 
     def by_scatter() -> list:
         # An accelerator's threads queue for an accumulator, so a large group needs several.
-        copies = 1 if platform == "cpu" else max(1, size // max(groups, 1))
+        copies = 1 if platform == "cpu" or size <= _FEW else max(1, size // max(groups, 1))
         # JAX transposes outside the scope, where its rule for a complex number narrows it.
         paired = platform == "cpu" and not padded
         paired &= sum(math.prod(x.shape[1:]) for x in like) <= _NARROW
@@ -233,7 +234,7 @@ def _sum(plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
     if arrays[-1] is not None:  # only a call on concrete arrays has padding, and it runs at once
         return on(jax.default_backend())()
     if sum(x.size for x in jax.tree.leaves(arrays[0])) <= _FEW:
-        return lax.platform_dependent(tpu=on("tpu"), default=on("cpu"))
+        return lax.platform_dependent(tpu=on("tpu"), default=on("gpu"))
     return lax.platform_dependent(cpu=on("cpu"), tpu=on("tpu"), default=on("gpu"))
 
 
@@ -264,7 +265,8 @@ def sum_rows(
     """Sum each array of `term(rows, table, *scalars)` over axis 0, within groups if there are any.
 
     Args:
-        term: Acts row by row, and closes over no traced value. Its first part may be int32.
+        term: Acts row by row, and closes over no traced value. With groups, its first part may
+            be a count in int32.
         rows: Floats of one type. A scalar among them holds for every row.
         table: With groups, it has an entry for each, and `term` sees each row's own.
         scalars: Floats that all rows share.
@@ -272,10 +274,10 @@ def sum_rows(
         num_groups: The number of sums.
         count: How many of the rows are real. The rest are padding, and take no time.
         finish: With it, `term` too works in the accumulators' type, and the results are the
-            first sum and then `finish(*sums, *scalars)`, taken before any of them is rounded. Such a
-            sum is not for differentiating, and without groups it takes no `Outer`.
+            first sum and then `finish(*sums, *scalars)`, taken before any of them is rounded.
+            Such a sum needs groups, and is not for differentiating.
     """
-    if ids is None and finish is None and len(jax.tree.leaves(rows)[0]) == 1:
+    if ids is None and len(jax.tree.leaves(rows)[0]) == 1:
         return tuple(Total.of(_formed(part)[0]) for part in term(rows, table, *scalars))
     plan = _Plan(term, num_groups or 0, finish)
     return _differentiable_sum(plan, rows, (table, scalars), ids, count)

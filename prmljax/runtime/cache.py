@@ -20,10 +20,11 @@ def enable_cache(path: FilePath | None = None) -> Path:
         path: By default JAX's `jax_compilation_cache_dir` if that is set, and otherwise `prmljax`
             in the user's cache folder.
     """
-    from platformdirs import user_cache_dir
+    given = jax.config.values["jax_compilation_cache_dir"] if path is None else os.fspath(path)
+    if not given:
+        from platformdirs import user_cache_dir
 
-    earlier = jax.config.jax_compilation_cache_dir
-    given = os.fspath(path) if path is not None else earlier or user_cache_dir("prmljax", False)
+        given = user_cache_dir("prmljax", appauthor=False)
     if "://" not in given:  # JAX also takes buckets
         given = os.path.abspath(os.path.expanduser(given))
         os.makedirs(given, exist_ok=True)

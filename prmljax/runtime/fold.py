@@ -8,6 +8,7 @@ import numpy as np
 
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.inputs import common_shape
+from prmljax.core.rounding import is_rounded
 from prmljax.core.table import Table
 from prmljax.core.tally import Tally
 from prmljax.numerics.padding import Placement, aligned
@@ -88,7 +89,7 @@ class Fold:
     def _keep_witness(self, table: Table) -> None:
         """From the longest chunk of blocks 1, 2, 4 and so on, since the check stalls the device."""
         count = min(len(table), max(8, _WITNESS // table.width))
-        due = (self.blocks + 1).bit_count() == 1 and table.is_rounded
+        due = (self.blocks + 1).bit_count() == 1 and is_rounded(table)
         if due and (self.witness is None or count > len(self.witness)):
             self.witness = table.map(lambda x: np.array(x[:count]))
 

@@ -13,6 +13,7 @@ from jax import Array
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.inputs import is_traced
 from prmljax.core.table import Table
+from prmljax.core.verification import verify_rows
 from prmljax.runtime.archive import FilePath
 from prmljax.runtime.checkpoint import AFRESH, Checkpoint, Position
 from prmljax.runtime.fold import Fold
@@ -113,7 +114,7 @@ def stream(
         for chunk in chunks:
             with _naming(position.chunks):
                 table = _read(fold.model, chunk)
-                table.verify_rows()  # on the device, its rows will be mixed with others
+                verify_rows(table)  # on the device, its rows will be mixed with others
             fold.add(table, position.chunks)
             position = position.after(table.columns[0])
             bar.update(len(table))

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import chex
@@ -11,12 +12,18 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-from prmljax.numerics import members
+from prmljax.numerics import members, padding
 from tests.registry.families import FAMILIES, each
 from tests.tracing import compilations
 
 pytestmark = pytest.mark.logic
 KEY, RNG = jax.random.key(0), np.random.default_rng
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_loops(monkeypatch):
+    monkeypatch.setattr(padding, "_calls", Counter())
+    monkeypatch.setattr(padding, "_in_loops", set())
 
 
 def normal(*shape):
@@ -197,6 +204,30 @@ def test_padded_groups_neither_warn_nor_make_nan():
             groups=np.where(ids == 2, 4, ids) + 2 * (np.arange(60) < 9) * (ids == 0),
             num_groups=5,
         )
+
+
+def test_a_tight_loop_gets_its_own_shape_once_and_keeps_its_answers():
+    """Until then each round is padded, as a size that is seen once should be."""
+    start, pulled = pj.BernoulliModel(pj.Beta(shapes(40), 1.0)), np.eye(40, dtype="f4")[3]
+
+    def play():
+        return start.observe(1.0, weight=pulled).posterior().sample(KEY)
+
+    first = play()
+    with compilations() as seen:
+        rounds = [play() for _ in range(20)]
+    assert len(seen) == 3
+    with compilations() as seen:
+        rounds += [play() for _ in range(50)]
+    assert not seen
+    np.testing.assert_allclose(rounds, np.broadcast_to(first, (70, 40)), rtol=1e-6)
+
+
+def test_only_so_many_loops_get_their_own_shapes():
+    for members_ in range(100, 400):
+        kept = [padding.keeps_shape(members_, members_) for _ in range(20)]
+    assert not any(kept)
+    assert padding.keeps_shape(100, 100)
 
 
 def test_results_stay_on_the_device_of_their_inputs():

@@ -1,0 +1,63 @@
+"""Budgets for the size of the main programs. XLA takes about as long to compile each fusion."""
+
+import jax
+import numpy as np
+import pytest
+
+import prmljax as pj
+from prmljax.conjugate import model as conjugate
+from prmljax.core import estimation, tally, univariate
+from prmljax.distributions import em
+from prmljax.fitting import empirical_bayes
+
+RNG = np.random.default_rng(0)
+IDS = RNG.integers(70_000, size=300_000)
+X = RNG.standard_normal(len(IDS), np.float32)
+GROUPED = {"groups": IDS, "num_groups": 70_000}
+SHAPES = np.full(70_000, 3, np.float32)
+
+
+def clicks():
+    return pj.BernoulliModel.noninformative().update(X > 1, **GROUPED)
+
+
+def mixture():
+    x = X.reshape(-1, 4) + np.float32(9) * (np.arange(len(X) // 4) % 3)[:, None]
+    options = {"num_components": 3, "key": jax.random.key(0)}
+    return pj.Mixture.fit(x, family=pj.MultivariateNormal, **options)
+
+
+BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supported jax
+    "BernoulliModel.update": (tally, "_of_block", clicks, 20),
+    "NormalModel.update": (
+        tally,
+        "_of_block",
+        lambda: pj.NormalModel.noninformative().update(X, **GROUPED),
+        50,
+    ),
+    "observe": (conjugate, "_observed", lambda: clicks().observe(1), 25),
+    "empirical_bayes": (
+        empirical_bayes,
+        "_learn_chances",
+        lambda: pj.empirical_bayes(clicks()),
+        140,
+    ),
+    "Beta.interval": (univariate, "_interval", lambda: pj.Beta(SHAPES, 2.0).interval(), 88),
+    "StudentT.interval": (univariate, "_interval", lambda: pj.StudentT(SHAPES).interval(), 88),
+    "Gamma.fit": (estimation, "_fitted", lambda: pj.Gamma.fit(np.exp(X)), 70),
+    "Mixture.fit": (em, "_restarted", mixture, 165),
+}
+
+
+@pytest.mark.parametrize(("module", "name", "call", "budget"), BUDGETS.values(), ids=BUDGETS)
+def test_a_kernel_keeps_to_its_budget(module, name, call, budget, monkeypatch):
+    kernel, programs = getattr(module, name), []
+
+    def watched(*args, **options):
+        programs.append(kernel.lower(*args, **options))
+        return kernel(*args, **options)
+
+    monkeypatch.setattr(module, name, watched)
+    with jax.default_device(jax.devices("cpu")[0]):
+        call()
+    assert 0 < programs[-1].compile().as_text().count(" fusion(") <= budget
