@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import prmljax
+from prmljax.numerics import padding
 from tests.tracing import compilations
 
 # Test workers share a GPU, of which each would otherwise claim three quarters.
@@ -76,6 +77,13 @@ def dtype(request):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_loops():
+    """A call that earlier tests have repeated would be compiled for its own shape."""
+    padding._calls.clear()
+    padding._in_loops.clear()
 
 
 @pytest.fixture(scope="session")

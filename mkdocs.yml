@@ -37,6 +37,7 @@ nav:
       - nonparametric.md
       - plots.md
       - interop.md
+      - startup.md
       - scale.md
       - storage.md
   - Look-up:

@@ -199,6 +199,7 @@ class ConjugateModel(Batched, Generic[P, S]):
             groups=groups,
             num_groups=num_groups,
             missing=missing,
+            for_one="; for a single observation use `observe`",
         )
         common_shape(model=self.batch_shape, data=table.batch_shape)
         return table

@@ -114,10 +114,12 @@ class Table:
         groups: Numbers = None,
         num_groups: int | None = None,
         missing: str = "raise",
+        for_one: str = "",
     ) -> "Table":
         """`events` are the shapes of one row of the first columns. The others hold scalars.
 
-        `batch` and `dtypes` are those of the object that the rows are for.
+        `batch` and `dtypes` are those of the object that the rows are for. `for_one` is what to
+        say of a single observation.
         """
         omit, event = omits(missing), events[0]
         names = [name for name, _ in schema.columns] + ["weights"] * (weights is not None)
@@ -130,7 +132,7 @@ class Table:
         lead = shape[: len(shape) - len(event)]
         if not lead or lead + event != shape:
             wanted = ", ".join(["rows", "*batch", *map(str, event)])
-            hint = "; for a single observation use `observe`" * (shape == event)
+            hint = for_one * (shape == event)
             raise ValueError(f"x must have shape ({wanted}), but has shape {shape}{hint}")
         if lead[0] > MAX_ROWS:
             raise ValueError(f"x has {lead[0]} rows; one call takes at most {MAX_ROWS}")

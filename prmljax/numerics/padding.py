@@ -20,7 +20,7 @@ from jax.sharding import SingleDeviceSharding
 _ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
 _HOST = "cpu"
 _FEW, _SMALL = 16, 4096  # members
-_PADDED_CALLS, _MOST_LOOPS = 16, 64
+_PADDED_CALLS, _JOBS_IN_A_ROUND, _MOST_LOOPS = 16, 16, 64
 
 
 def floor_power(n: int) -> int:
@@ -62,7 +62,7 @@ def keeps_shape(job: Hashable, members: int) -> bool:
     if members <= _FEW or job in _in_loops:
         return True
     if members <= _SMALL and len(_in_loops) < _MOST_LOOPS:
-        if len(_calls) > 16 * _MOST_LOOPS:
+        if len(_calls) > _JOBS_IN_A_ROUND:
             _calls.clear()
         _calls[job] += 1
         if _calls[job] == _PADDED_CALLS:
@@ -178,8 +178,7 @@ def stored_all(*wanted: tuple[Any, tuple[int, ...], Any]) -> list[Any]:
     if not due:
         return arrays
     given = [x for x, *_ in due.values() if isinstance(x, Array)]
-    shapes = tuple(shape for _, shape, _ in due.values())
-    quick = not given and keeps_shape(shapes, max(map(math.prod, shapes)))
+    quick = not given and all(math.prod(shape) <= _FEW for _, shape, _ in due.values())
     place, copies = None if quick else Placement.of(given), {}
     for i, (x, shape, dtype) in due.items():
         if isinstance(x, Array) and not (place and place.on_host):

@@ -173,10 +173,11 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
         ends = np.cumsum([0] + [math.prod(x.shape[1:]) for x in like])
         start = varying_like(jnp.zeros(ends[-1], wide), rows, table)
         sums = fold(add, start if widened else Total.of(start))
-        return [
-            jax.tree.map(lambda flat: flat[first:last].reshape(x.shape[1:]), sums)  # noqa: B023
-            for first, last, x in zip(ends, ends[1:], like, strict=False)
-        ]
+
+        def part(i: int) -> Any:
+            return jax.tree.map(lambda x: x[ends[i] : ends[i + 1]].reshape(like[i].shape[1:]), sums)
+
+        return list(map(part, range(len(like))))
 
     def by_extraction() -> list:
         def add(totals: list, parts: tuple, ids: Array, _: Array) -> list:

@@ -2,7 +2,6 @@
 
 import gc
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import chex
@@ -18,12 +17,6 @@ from tests.tracing import compilations
 
 pytestmark = pytest.mark.logic
 KEY, RNG = jax.random.key(0), np.random.default_rng
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_loops(monkeypatch):
-    monkeypatch.setattr(padding, "_calls", Counter())
-    monkeypatch.setattr(padding, "_in_loops", set())
 
 
 def normal(*shape):
