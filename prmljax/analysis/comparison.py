@@ -22,7 +22,7 @@ from prmljax.numerics.elementary import by_precision, nan_unless, trailing
 from prmljax.numerics.members import map_members
 from prmljax.numerics.tails import normal_tails
 
-_COST = 8  # of comparing two members, as for `map_members`; more would leave a core idle
+_COST = 4  # of comparing two members, as for `map_members`; more would leave a core idle
 
 
 @cache

@@ -241,7 +241,7 @@ class ConjugateModel(Batched, Generic[P, S]):
         dtype, row = self._dtype, []
         for name, value in zip(names, (*columns, weight), strict=True):
             array, event = cast(as_array(name, value), dtype), self._event_shape * (name == "x")
-            own = Distribution._batch_of({name: array}, [event])
+            own = Distribution._batch_of({name: array}, [event]) if event else array.shape
             if own and own != batch and common_shape(**{name: own}, model=batch) != batch:
                 raise ValueError(
                     f"{name} has the batch shape {own}, but the model has {batch}; "

@@ -55,9 +55,11 @@ class Distribution(Batched):
 
     @property
     def batch_shape(self) -> Shape:
-        stored = ((getattr(self, name), c) for name, c in self._constraints().items())
-        value, constraint = next(pair for pair in stored if pair[0] is not None)
-        return jnp.shape(value)[: jnp.ndim(value) - constraint.ndim]
+        for name, constraint in self._constraints().items():
+            if (value := getattr(self, name)) is not None:
+                shape = np.shape(value)
+                return shape[: len(shape) - constraint.ndim]
+        raise NotImplementedError(f"{type(self).__name__} must define batch_shape")
 
     @property
     def event_shape(self) -> Any:

@@ -30,7 +30,7 @@ OMIT_HINT = "; pass missing='omit' to skip such rows"
 
 
 def is_traced(*values: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(values))))
 
 
 def evaluate(f: Callable[..., T], *args: Any) -> T:
@@ -48,7 +48,7 @@ def evaluate(f: Callable[..., T], *args: Any) -> T:
 
 def as_array(name: str, x: Numbers) -> Any:
     """A JAX array as it is, and anything else as NumPy numbers with NaN for missing entries."""
-    if isinstance(x, Array):
+    if type(x) is np.ndarray or isinstance(x, Array):
         array: Any = x
     elif x is None:
         raise TypeError(f"{name} must hold real numbers, but is None")
@@ -101,6 +101,8 @@ def float_dtype(pairs: Iterable[tuple[Numbers, Any]], *dtypes: np.dtype) -> np.d
 
 def cast(array: Any, dtype: np.dtype) -> Any:
     """`array` with a strong type. A concrete array that must change stays concrete."""
+    if type(array) is np.ndarray and array.dtype == dtype:
+        return array
     if isinstance(array, Array):
         if array.dtype == dtype and not array.weak_type:
             return array

@@ -13,7 +13,7 @@ from prmljax.core.table import Table
 from prmljax.numerics.elementary import any_true
 from prmljax.numerics.padding import Placement, floor_power, padded_size
 
-_NUMBERS = 2**22  # in the widest column of a full block
+_NUMBERS = 2**21  # in the widest column of a full block
 _PER_STATISTIC = 8  # the fewest such numbers for each that a block's statistics hold
 
 

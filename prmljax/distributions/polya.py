@@ -48,36 +48,36 @@ def _joined(parts: tuple[Array, ...]) -> Array:
     return parts[0] if len(parts) == 1 else jnp.stack(parts, -1)
 
 
-def _with_total(parts: tuple[Array, ...]) -> tuple[Array, Array]:
-    """The classes and then their total on a first axis, and the total alone."""
+def _by_class(parts: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+    """The classes on a first axis; their total; and the two, one after the other."""
     if len(parts) == 1:
-        total = sum_last(parts[0])[None]
-        return jnp.concatenate([jnp.moveaxis(parts[0], -1, 0), total]), total
+        each, total = jnp.moveaxis(parts[0], -1, 0), sum_last(parts[0])[None]
+        return each, total, jnp.concatenate([each, total])
     # Unlike joining, choosing vectorises along with the work that leads to it.
     first, second = (part[None] for part in jnp.broadcast_arrays(*parts))
     place = trailing(jnp.arange(3, dtype=jnp.int32), first.ndim - 1)
-    return jnp.where(place == 1, 0, first) + jnp.where(place == 0, 0, second), first + second
+    both = jnp.where(place == 1, 0, first) + jnp.where(place == 0, 0, second)
+    return jnp.where(place[:2] == 0, first, second), first + second, both
 
 
 def _terms(split: Split, with_penalty: bool, *at: Array) -> tuple[Array, ...]:
-    """Seven parts of the score and of its slope in ln A, for each class and then for A itself.
+    """For each class, the parts of the score and their slopes in ln A. The lags end with A's.
 
-    An eighth may follow: the class's part in `dirichlet_penalty`, from which A's is taken.
-    The classes share an array, so that each step is one kernel. They come first while it is
-    worked on, since a short last axis is slow.
+    The two parts of `dirichlet_penalty` may follow. The classes share an array, so that each step
+    is one kernel. They come first while it is worked on, since a short last axis is slow.
     """
-    (x, n), alpha = _with_total(split(*at[:-1])), at[-1]
-    a, total = _with_total((lax.broadcast_to_rank(alpha, x.ndim),))
+    x, n, counts = _by_class(split(*at[:-1]))
+    a, total, shapes = _by_class((lax.broadcast_to_rank(at[-1], x.ndim),))
     inverse, ratio = divide(1.0, total + n), divide(total, a)
     change, growth = (x * ratio - n) * inverse, (a + x) * (ratio * inverse)
     loss = deviance(jnp.ones_like(change), growth, change)
     log_growth = jnp.where(change < 1, change - loss, jnp.log(growth))
     drift = -divide(change, growth) * (total * inverse)  # the slope of `log_growth`
-    lags = jax.jvp(lambda a: digamma_lag(a, x), (a,), (a,))
+    lags = jax.jvp(lambda a: digamma_lag(a, counts), (shapes,), (shapes,))
     each = [log_growth, drift, loss, drift * change, divide(x, a + x), *lags]
     if with_penalty:
         pooling = a * loss + deviance(x, (a + x) * (n * inverse), -a * change)
-        each.append(peak_growth(a, x) + pooling)
+        each += [pooling, peak_growth(shapes, counts)]
     return tuple(jnp.moveaxis(part, 0, -1) for part in each)
 
 
@@ -136,10 +136,12 @@ def step_and_penalty(
     alpha = jnp.exp(log_alpha)
     term = partial(_terms, split, with_penalty)
     count, parts = means(problem.rows, term, *problem.known, alpha)
-    found = jnp.stack(parts)
-    log_growth, drift, loss, loss_slope, filled, lag, lag_slope = found[:7, ..., :-1]
-    own, own_slope = found[5:7, ..., -1]
-    penalty = count * (found[7, ..., :-1].sum(-1) - found[7, ..., -1]) if with_penalty else None
+    log_growth, drift, loss, loss_slope, filled = parts[:5]
+    (lag, own), (lag_slope, own_slope) = ((x[..., :-1], x[..., -1]) for x in parts[5:7])
+    penalty = None
+    if with_penalty:
+        pooling, growths = parts[7:]
+        penalty = count * (sum_last(pooling + growths[..., :-1]) - growths[..., -1])
 
     # The score in ln A is A (gain − cost).
     probs, log_total = alpha / sum_last(alpha)[..., None], _log_total(log_alpha)

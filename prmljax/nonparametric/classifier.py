@@ -17,7 +17,7 @@ from prmljax.nonparametric.neighbors import Neighbors, for_queries
 from prmljax.nonparametric.points import static_count
 from prmljax.numerics.blocks import map_blocks
 from prmljax.numerics.elementary import log
-from prmljax.numerics.neighbors import k_nearest
+from prmljax.numerics.neighbors import Counts, k_nearest
 from prmljax.numerics.padding import stored
 from prmljax.numerics.summation import group_sizes, take
 
@@ -76,8 +76,8 @@ class KNNClassifier(Neighbors):
     def _valid(self) -> Array:
         return super()._valid() & ((self.labels >= 0) & (self.labels < self.num_classes)).all(-1)
 
-    def _class_sizes(self, real: Array | None = None) -> Array:
-        return group_sizes(self.labels, self.num_classes, self._dtype, real)
+    def _class_sizes(self, real: Counts | None = None) -> Array:
+        return group_sizes(self.labels, self.num_classes, self._dtype, real and real.points)
 
     def _votes(self, indices: Array) -> Array:
         """Kₖ, as (M, classes)."""
@@ -93,13 +93,13 @@ class KNNClassifier(Neighbors):
 
         return map_blocks(block, indices, self.num_classes + self.k)
 
-    def _shares(self, x: Array, real: Array | None) -> Array:
+    def _shares(self, x: Array, real: Counts | None) -> Array:
         return self._votes(self._nearest(x, real)[1]) / self.k
 
-    def _classes(self, x: Array, real: Array | None) -> Array:
+    def _classes(self, x: Array, real: Counts | None) -> Array:
         return self._winners(self._nearest(x, real)[1])
 
-    def _log_densities(self, x: Array, real: Array | None) -> Array:
+    def _log_densities(self, x: Array, real: Counts | None) -> Array:
         distances, indices = self._nearest(x, real)
         votes, log_volume = self._votes(indices), self._log_volume(distances)[:, None]
         return log(votes / self._class_sizes(real).clip(1)) - jnp.where(votes == 0, 0, log_volume)
@@ -116,7 +116,7 @@ class KNNClassifier(Neighbors):
         """ln p(x | Cₖ) = ln Kₖ / (Nₖ V) (PRML 2.253), which is −inf for a class with no vote."""
         return self._ask(partial(for_queries, KNNClassifier._log_densities), x)
 
-    def _class_shares(self, real: Array | None) -> Array:
+    def _class_shares(self, real: Counts | None) -> Array:
         return self._class_sizes(real) / self._real_count(real)
 
     @property
@@ -124,13 +124,13 @@ class KNNClassifier(Neighbors):
         """p(Cₖ) = Nₖ / N (PRML 2.255)."""
         return _for_members(KNNClassifier._class_shares, *self._with_padding())
 
-    def _left_out(self, real: Array | None) -> Array:
+    def _left_out(self, real: Counts | None) -> Array:
         points, rows = self.data.reshape(-1, self._dim), jnp.arange(self._count, dtype=jnp.int32)
         found = k_nearest(points, points, self.k + 1, real)[1]
         # A point that is missing from its own list, behind its copies, loses the last instead.
         past = jnp.cumsum(found == rows[:, None], 1)[:, :-1] > 0
         wrong = self._winners(jnp.where(past, found[:, 1:], found[:, :-1])) != self.labels
-        wrong = wrong if real is None else wrong & (rows < real)
+        wrong = wrong if real is None else wrong & (rows < real.points)
         return wrong.sum().astype(self._dtype) / self._real_count(real)
 
     def loo_error(self) -> Array:
@@ -141,6 +141,6 @@ class KNNClassifier(Neighbors):
 
 
 @jax.jit(static_argnums=0)
-def _for_members(f: Callable[..., Array], d: KNNClassifier, real: Array | None) -> Array:
+def _for_members(f: Callable[..., Array], d: KNNClassifier, real: Counts | None) -> Array:
     ok = d._valid()
     return spoil(ok, d._spoiled(ok)._each(lambda one: f(one, real), repeats=d._count))

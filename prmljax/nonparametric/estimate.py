@@ -18,14 +18,6 @@ from prmljax.numerics.matrices import diagonal
 from prmljax.numerics.sharding import map_rows
 
 
-def query_cost(numbers: int) -> int:
-    """Of one query among points that hold so many numbers, as for `map_members`.
-
-    It is capped, as each block of queries also pays for a few passes over all the points.
-    """
-    return min(max(numbers // 256, 1), 16)
-
-
 class Estimate(Batched):
     """A batch of estimates, such as `vmap` returns."""
 

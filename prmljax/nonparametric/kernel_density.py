@@ -14,7 +14,7 @@ from prmljax.core.batched import guarded, spoil
 from prmljax.core.constraints import Constraint, Each
 from prmljax.core.inputs import Numbers, Shape, as_array, cast, check, evaluate, is_traced, warn
 from prmljax.core.weighted import Weighted
-from prmljax.nonparametric.estimate import Density, query_cost
+from prmljax.nonparametric.estimate import Density
 from prmljax.nonparametric.points import (
     MAX_CELLS,
     counted_rows,
@@ -179,7 +179,8 @@ class KernelDensity(Density):
 
     @property
     def _cost(self) -> int:
-        return query_cost(self.data.size)
+        """It is capped, as each block of queries also pays for a few passes over the points."""
+        return min(max(self.data.size // 256, 1), 8)
 
     @property
     def _kernel(self) -> Kernel:

@@ -1,5 +1,6 @@
 """Nearest neighbours, and the density that they estimate."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar, final
@@ -12,13 +13,13 @@ from jax import Array
 
 from prmljax.core import constraints
 from prmljax.core.batched import spoil
-from prmljax.core.inputs import Numbers, Shape, as_floats, cast, check, common_shape, is_traced
-from prmljax.nonparametric.estimate import Estimate, query_cost
+from prmljax.core.inputs import Numbers, Shape, as_floats, cast, check, common_shape
+from prmljax.nonparametric.estimate import Estimate
 from prmljax.nonparametric.points import read_points, static_count
 from prmljax.numerics.elementary import log, nan_unless
 from prmljax.numerics.kernels import log_ball_volume
-from prmljax.numerics.members import elementwise, map_members
-from prmljax.numerics.neighbors import k_nearest
+from prmljax.numerics.members import elementwise
+from prmljax.numerics.neighbors import Counts, k_nearest
 from prmljax.numerics.padding import Placement, padded_size, stored
 
 T = TypeVar("T")
@@ -57,30 +58,29 @@ class Neighbors(Estimate):
     def _valid(self) -> Array:
         return jnp.isfinite(self.data).all(tuple(range(-1 - self._event_ndim, 0)))
 
-    def _nearest(self, queries: Array, real: Array | None) -> tuple[Array, Array]:
-        """Here and in its callers, `real` counts the points that padding follows, if any does."""
+    def _nearest(self, queries: Array, real: Counts | None) -> tuple[Array, Array]:
         return k_nearest(self.data.reshape(self._count, self._dim), queries, self.k, real)
 
-    def _real_count(self, real: Array | None) -> Array:
-        return jnp.asarray(self._count if real is None else real, self._dtype)
+    def _real_count(self, real: Counts | None) -> Array:
+        return jnp.asarray(self._count if real is None else real.points, self._dtype)
 
     def _with_padding(self) -> tuple[Self, Any]:
-        """Concrete points with a `padded_size`, and how many of them are real."""
+        """Concrete points with a `padded_size`, and their `Counts` as their own queries."""
         count, place = self._count, Placement.of(self)
         if self.batch_shape or place is None:
             return self, None
         padded = place.padded(self, (count,), padded_size(count, self._dim))
-        return place.put(padded), np.int32(count)
+        return place.put(padded), Counts(np.int32(count), np.int32(count))
 
     def _ask(self, kernel: Callable[..., T], x: Numbers, name: str = "x", finite: bool = True) -> T:
-        """`kernel(estimate, queries, real)`, on concrete arrays in blocks of queries."""
+        """`kernel(estimate, queries, real)`, with both padded if they are concrete."""
         d, queries = self._with_queries(x, name, finite)
-        if d.batch_shape or is_traced(d, queries):
+        lead, place = queries.shape[: queries.ndim - len(d.event_shape)], Placement.of(d, queries)
+        if d.batch_shape or place is None or not queries.size:
             return kernel(d, queries, None)
-        (d, real), lead = d._with_padding(), queries.shape[: queries.ndim - len(d.event_shape)]
-        return map_members(
-            kernel, (d, ()), (queries, lead), (real, ()), cost=query_cost(d.data.size)
-        )
+        (d, real), asked = d._with_padding(), math.prod(lead)
+        padded = place.padded(queries, lead, padded_size(asked, d._dim))
+        return place.trimmed(kernel(d, padded, real._replace(queries=np.int32(asked))), lead)
 
     def _log_volume(self, distances: Array) -> Array:
         """Of the ball that reaches the k-th neighbour."""
@@ -109,10 +109,10 @@ _zero_unless.defjvps(None, lambda change, _, ok, x: nan_unless(ok, change))
 
 
 @jax.jit(static_argnums=0)
-def for_queries(f: Callable[..., Any], d: Neighbors, x: Array, real: Array | None) -> Any:
+def for_queries(f: Callable[..., Any], d: Neighbors, x: Array, real: Counts | None) -> Any:
     """`f(member, (M, D) queries, real)`. Bad points or a bad query give NaN or −1."""
 
-    def checked(d: Neighbors, x: Array, real: Array | None) -> Any:
+    def checked(d: Neighbors, x: Array, real: Counts | None) -> Any:
         ok, finite = d._valid(), jnp.isfinite(x).all(1)
         return spoil(ok & finite, f(d._spoiled(ok), _zero_unless(finite[:, None], x), real))
 
@@ -132,7 +132,7 @@ class KNNDensity(Neighbors):
     def __init__(self, data: Numbers, k: int) -> None:
         self._store_points(data, k)
 
-    def _log_density(self, x: Array, real: Array | None) -> Array:
+    def _log_density(self, x: Array, real: Counts | None) -> Array:
         share = jnp.log(self.k / self._real_count(real))
         return share - self._log_volume(self._nearest(x, real)[0])
 
@@ -146,7 +146,7 @@ class KNNDensity(Neighbors):
 
 
 @jax.jit
-def _log_prob(d: KNNDensity, x: Array, real: Array | None) -> Array:
+def _log_prob(d: KNNDensity, x: Array, real: Counts | None) -> Array:
     event = tuple(range(-d._event_ndim, 0))
     value = for_queries(KNNDensity._log_density, d, jnp.where(jnp.isinf(x), 0, x), real)
     return value - jnp.where(jnp.isinf(x).any(event), jnp.array(jnp.inf, x.dtype), 0)

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 Operand = tuple[Any, Shape]
 """A pytree, and the batch shape that all its leaves start with."""
 
-_CPU_BLOCK, _WIDE_BLOCK = 2**15, 2**22  # members in a block
+_CPU_BLOCK, _WIDE_BLOCK = 2**14, 2**22  # members in a block
 _REPEATED = 2**22  # the most members for which an operand is copied out in full
 _SCALAR = 16  # numbers in a member that count as one
 

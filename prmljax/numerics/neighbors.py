@@ -9,6 +9,7 @@ where a bound on its rounding proves it, and otherwise direct differences choose
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,13 @@ from prmljax.numerics.tiles import ALIGNMENT, Tiles, map_tiles, over_features
 
 _SCREENED = 5, 1024, 16  # the fewest features, points and queries that repay the product
 _PAIRS = 2**20  # in a tile, below which a CPU does not share the work well among its cores
+
+
+class Counts(NamedTuple):
+    """How many points and queries are real. Copies of the last of each pad the rest."""
+
+    points: Any
+    queries: Any
 
 
 def _magnitude(data: Array) -> Array:
@@ -66,8 +74,9 @@ def _is_proved(last: Array, passed_over: Array, own: Array, queries: Array) -> A
     return (passed_over + (1 - gamma) * own) * max(1 - 4 * gamma, 0) > abs(most)
 
 
-def _search(data: Array, queries: Array, k: int, real: Array | None) -> tuple[Array, Array]:
+def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple[Array, Array]:
     count, dim = data.shape
+    real, asked = counts or (None, None)
     end = count if real is None else real
     # Near ties, which the product cannot order, grow more common with k and with the dimension.
     spare = 2 + dim * (k + 64) // 2048
@@ -123,7 +132,7 @@ def _search(data: Array, queries: Array, k: int, real: Array | None) -> tuple[Ar
         return jnp.sqrt(abs(values)) / scale[:, None], jnp.take_along_axis(rows, best, 1)
 
     kept = groups + wanted * size * (dim + 2) // 4
-    return map_tiles(nearest, queries, (data, lifted), kept, _PAIRS)
+    return map_tiles(nearest, queries, (data, lifted), kept, _PAIRS, asked)
 
 
 def _lengths(data: Array, queries: Array, indices: Array) -> Array:
@@ -148,11 +157,8 @@ def _measured_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def k_nearest(
-    data: Array, queries: Array, k: int, count: Array | None = None
+    data: Array, queries: Array, k: int, counts: Counts | None = None
 ) -> tuple[Array, Array]:
-    """Distances and indices, (M, k), of finite (N, D) data from finite (M, D) queries.
-
-    Rows from `count` on are copies of the last point, which only pad the data.
-    """
-    distances, indices = _search(*lax.stop_gradient((data, queries)), k, count)
+    """Distances and indices, (M, k), of finite (N, D) data from finite (M, D) queries."""
+    distances, indices = _search(*lax.stop_gradient((data, queries)), k, counts)
     return _measured(data, queries, indices, distances), indices

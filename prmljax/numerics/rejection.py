@@ -95,7 +95,9 @@ def _in_lanes(attempt: Callable[..., Array], params: tuple[Array, ...]) -> Array
     )
 
 
-def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: Array) -> Array:
+def rejection(
+    propose: Callable[..., tuple[Array, Array]], key: Array, *params: Array, pair: bool = False
+) -> Array:
     """Call `propose(u, v, *params)` on fresh uniforms until no element is rejected.
 
     `propose` gives (value, rejected). After one round over everything, the elements form rows of
@@ -103,15 +105,20 @@ def rejection(propose: Callable[..., tuple[Array, Array]], key: Array, *params: 
     row, so it costs 1/32 as much. A small array just repeats whole rounds, and so compiles
     `propose` once. So does a sharded one, whose rows would straddle devices. The uniforms depend
     only on the element and its attempt, so both ways agree. The result has no derivative.
+
+    With `pair`, axis 0 has length 2, and the elements are numbered as if it came last.
     """
     params = varying_like(tuple(jnp.broadcast_arrays(*lax.stop_gradient(params))), key, params)
-    if params[0].size == 0:
+    if (size := params[0].size) == 0:
         return jnp.zeros_like(params[0])
     seed, wide = jax.random.bits(key, (2,), jnp.uint32), params[0].dtype == jnp.float64
 
     def attempt(index: Array, count: Array, *params: Array) -> Array:
+        if pair:
+            half = jnp.uint32(size // 2)
+            index = jnp.where(index < half, 2 * index, 2 * (index - half) + 1)
         value, rejected = propose(*_uniform_pair(seed, index, count, wide), *params)
         return jnp.where(rejected, jnp.inf, value)  # one output, so that it is one kernel
 
-    whole = params[0].size <= _SMALL or any(map(may_be_sharded, params))
+    whole = size <= _SMALL or any(map(may_be_sharded, params))
     return (_in_whole_rounds if whole else _in_lanes)(attempt, params)

@@ -47,10 +47,10 @@ def _propose_gamma(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
     return offset, (w <= -1) | (slack > 0)
 
 
-@jax.jit
-def gamma_offset_draw(key: Array, a: Array) -> Array:
+@jax.jit(static_argnames="pair")
+def gamma_offset_draw(key: Array, a: Array, pair: bool = False) -> Array:
     """ln(x / a) for x a draw of Gamma(a, 1), reparameterised in `a` through the cdf."""
-    return implicit(gamma_residual, rejection(_propose_gamma, key, a), (a,))
+    return implicit(gamma_residual, rejection(_propose_gamma, key, a, pair=pair), (a,))
 
 
 def exponential_draw(key: Array, like: Array) -> Array:
@@ -65,8 +65,8 @@ def gamma_draw(key: Array, a: Array, rate: Array) -> Array:
 
 def beta_draw(key: Array, a: Array, b: Array) -> tuple[Array, Array]:
     """x and 1 − x, each to full relative precision."""
-    offsets = gamma_offset_draw(key, jnp.stack([a, b], -1))
-    return beta_point(a, b, offsets[..., 0] - offsets[..., 1])[:2]
+    offsets = gamma_offset_draw(key, jnp.stack([a, b]), pair=True)
+    return beta_point(a, b, offsets[0] - offsets[1])[:2]
 
 
 def below_one(x: Array) -> Array:

@@ -29,6 +29,7 @@ MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
 _RUN = 256  # rows in one matrix product
 _FEW = 4096  # numbers, for which a GPU's kernel suits a CPU too
 _NARROW = 30  # numbers in a row of terms
+_REACHED = 2**20  # accumulators
 _CPU_ROWS = 2**14
 _TPU_ROWS = 2**14  # few enough that what `_split_sums` leaves over does not drift in float32
 
@@ -109,20 +110,26 @@ def _block_sum(part: Array | Outer, is_new: Array) -> Array:
     return products.sum(0)
 
 
-def _split_sums(total: Total, ids: Array, x: Array) -> Total:
-    """Add a block to each group's total, by extraction (Rump, Ogita and Oishi 2008).
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _split_sums(groups: int, ids: Array, x: Array) -> Total:
+    """Each group's sum of a block, by extraction (Rump, Ogita and Oishi 2008).
 
     Rounded to the last place of a bound on their sum, the terms add up exactly in any order.
     What that leaves over is too small for its own drift to matter.
     """
-    zeros = jnp.zeros_like(total.value)
-    if x.dtype.kind == "i":
-        return total.plus(_add_at(zeros, ids, x.astype(zeros.dtype)))
-    bound = 4 * _add_at(zeros, ids, abs(lax.stop_gradient(x)))
+    zeros = jnp.zeros((groups, *x.shape[1:]), x.dtype)
+    bound = 4 * _add_at(zeros, ids, abs(x))
     shift = take(jnp.where(jnp.isfinite(2 * bound), bound, 0), ids)
     high = (x + shift) - shift
     low = jnp.where(shift == 0, 0, x - high)
-    return total.plus(Total(_add_at(zeros, ids, high), _add_at(zeros, ids, low)))
+    return Total(_add_at(zeros, ids, high), _add_at(zeros, ids, low))
+
+
+@_split_sums.defjvp
+def _split_sums_jvp(groups: int, primals: tuple, tangents: tuple) -> tuple[Total, Total]:
+    """A plain sum, which keeps nothing of each row for the way back."""
+    sums = _split_sums(groups, *primals)
+    return sums, Total.of(_add_at(jnp.zeros_like(sums.value), primals[0], tangents[1]))
 
 
 def _as_total(x: Array | Total, dtype: Any) -> Total:
@@ -181,7 +188,8 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
 
     def by_extraction() -> list:
         def add(totals: list, parts: tuple, ids: Array, _: Array) -> list:
-            return [_split_sums(t, ids, _formed(x)) for t, x in zip(totals, parts, strict=True)]
+            sums = (_split_sums(groups, ids, _formed(x).astype(dtype)) for x in parts)
+            return list(map(Total.plus, totals, sums))
 
         return fold(add, list(map(Total.of, zeros(like, (groups,), dtype))))
 
@@ -190,25 +198,30 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
         copies = 1 if platform == "cpu" or size <= _FEW else max(1, size // max(groups, 1))
         # JAX transposes outside the scope, where its rule for a complex number narrows it.
         paired = platform == "cpu" and not padded
-        paired &= sum(math.prod(x.shape[1:]) for x in like) <= _NARROW
+        numbers = sum(math.prod(x.shape[1:]) for x in like)
+        # Past the reach of its page table's cache, a CPU is quicker with a loop for each sum.
+        apart = paired and numbers == len(like) <= 3 and groups * numbers > _REACHED
+        paired &= numbers <= _NARROW and not apart
 
         def lanes(parts: tuple) -> list[Array]:
             parts = jax.tree.map(partial(_as_type, dtype=wide), parts)
             return _paired_columns(parts) if paired else list(map(_formed, parts))
 
-        def add(sums: list, parts: tuple, ids: Array, row: Array) -> list:
+        def add(some: slice, sums: list, parts: tuple, ids: Array, row: Array) -> list:
             if copies > 1:
                 ids = jnp.where((ids >= 0) & (ids < groups), ids * copies + row % copies, -1)
-            return [_add_at(s, ids, x) for s, x in zip(sums, lanes(parts), strict=True)]
+            return [_add_at(s, ids, x) for s, x in zip(sums, lanes(parts)[some], strict=True)]
 
-        sums = fold(add, zeros(jax.eval_shape(lanes, held), (groups * copies,)))
+        sums = zeros(jax.eval_shape(lanes, held), (groups * copies,))
+        for some in [slice(i, i + 1) for i in range(len(sums))] if apart else [slice(None)]:
+            sums[some] = fold(partial(add, some), sums[some])
         if copies > 1:
             sums = [x.reshape(groups, copies, *x.shape[1:]).sum(1, x.dtype) for x in sums]
         return [x.astype(wide) for x in (_from_paired_columns(sums, held) if paired else sums)]
 
     def rows_in_block(width: int) -> int:
         if platform == "cpu":
-            most = min(_CPU_ROWS, 4 * CPU_BLOCK // width)
+            most = min(_CPU_ROWS, (4 if groups else 1) * CPU_BLOCK // width)
             most = max(most, groups * (not widened))  # extraction visits every group
         else:
             most = WIDE_BLOCK // width

@@ -42,11 +42,17 @@ def _cut(rows: Any, most: int, multiple: int) -> Any:
     return jax.tree.map(cut, rows)
 
 
-def _map_queries(f: Callable[[Any], Any], queries: Any, most: int) -> Any:
+def _map_queries(f: Callable[[Any], Any], queries: Any, most: int, real: Any = None) -> Any:
     count, most = _length(queries), max(most, 1)
     if count <= most:
         return f(queries)
-    blocks = lax.map(jax.checkpoint(f), _cut(queries, most, 16 if most >= 16 else 1))
+    cut = _cut(queries, most, 16 if most >= 16 else 1)
+    firsts = jnp.arange(_length(cut), dtype=jnp.int32) * jax.tree.leaves(cut)[0].shape[1]
+
+    def block(at: tuple[Array, Any]) -> Any:
+        return f(at[1]) if real is None else unless_padding(at[0] < real, f, at[1])
+
+    blocks = lax.map(jax.checkpoint(block), (firsts, cut))
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], blocks)
 
 
@@ -76,12 +82,18 @@ class Tiles(NamedTuple):
 
 
 def map_tiles(
-    f: Callable[[Tiles, Any], Any], queries: Any, points: Any, kept: int = 0, least: int = 0
+    f: Callable[[Tiles, Any], Any],
+    queries: Any,
+    points: Any,
+    kept: int = 0,
+    least: int = 0,
+    real: Any = None,
 ) -> Any:
     """`f(tiles, chunk)` for chunks of queries, joined. Both trees have their rows on axis 0.
 
     `kept` is how many numbers `f` holds for each query, besides one for each block. A tile
-    has `least` pairs or more, if there are so many.
+    has `least` pairs or more, if there are so many. Queries from `real` on are padding, and their
+    results may be 0.
     """
     count = _length(queries)
 
@@ -91,7 +103,9 @@ def map_tiles(
         shape = jax.tree.leaves(blocks)[0].shape[:2]
         rows = jnp.arange(shape[0] * shape[1], dtype=jnp.int32).reshape(shape)
         tiles = Tiles(blocks, rows, pairs)
-        return _map_queries(lambda chunk: f(tiles, chunk), queries, 8 * pairs // (kept + len(rows)))
+        return _map_queries(
+            lambda chunk: f(tiles, chunk), queries, 8 * pairs // (kept + len(rows)), real
+        )
 
     return per_platform(run, count * _length(points))
 

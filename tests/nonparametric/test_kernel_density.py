@@ -196,7 +196,7 @@ def test_a_grid_of_two_features_covers_the_mass():
         (lambda: pj.KernelDensity(LINE, "scott"), "call KernelDensity.fit"),
         (lambda: pj.KernelDensity(LINE, 1.0, kernel="tophat"), "kernel must be one of"),
         (lambda: pj.KernelDensity([1.0, np.nan], 1.0), r"data must be finite.* data\[1\] is nan"),
-        (lambda: pj.KernelDensity([1.0, 1e300], 1.0), "past float32's range"),
+        (lambda: pj.KernelDensity([1.0, 1e300], 1.0), "which float32 cannot hold"),
         (lambda: pj.KernelDensity([], 1.0), "data must have shape"),
         (lambda: pj.KernelDensity(np.ones((2, 2, 2)), 1.0), "data must have shape"),
         (lambda: pj.KernelDensity([1, 2], 1.0, weights=[1, -2]), r"weights\[1\] is -2"),

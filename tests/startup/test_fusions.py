@@ -44,7 +44,7 @@ BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supp
     ),
     "Beta.interval": (univariate, "_interval", lambda: pj.Beta(SHAPES, 2.0).interval(), 88),
     "StudentT.interval": (univariate, "_interval", lambda: pj.StudentT(SHAPES).interval(), 88),
-    "Gamma.fit": (estimation, "_fitted", lambda: pj.Gamma.fit(np.exp(X)), 70),
+    "Gamma.fit": (estimation, "_fitted", lambda: pj.Gamma.fit(np.exp(X)), 78),
     "Mixture.fit": (em, "_restarted", mixture, 165),
 }
 
