@@ -33,9 +33,9 @@ BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supp
         tally,
         "_of_block",
         lambda: pj.NormalModel.noninformative().update(X, **GROUPED),
-        50,
+        45,
     ),
-    "observe": (conjugate, "_observed", lambda: clicks().observe(1), 25),
+    "observe": (conjugate, "_observed", lambda: clicks().observe(1), 15),
     "empirical_bayes": (
         empirical_bayes,
         "_learn_chances",
