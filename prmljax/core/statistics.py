@@ -79,11 +79,10 @@ class Statistics(Pytree):
 
     def warn_if_rounded(self, table: Table) -> None:
         """Warn if the cast has lost the spread of rows that these are the statistics of."""
-        if is_rounded(table) and not is_traced(self):
+        if self._averages and is_rounded(table) and not is_traced(self):
             with np.errstate(over="ignore"):
                 narrow = jax.tree.map(np.asarray, self).narrow()
-            if narrow is not None:
-                warn_if_rounded(table, narrow)
+            warn_if_rounded(table, narrow)
 
 
 class Outcomes(Statistics):

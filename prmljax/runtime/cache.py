@@ -9,7 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from prmljax.runtime.archive import FilePath
 
 
-def enable_cache(path: FilePath | None = None) -> Path:
+def enable_cache(path: FilePath | None = None) -> Path | str:
     """Keep compiled kernels in a folder, from which later processes load them. Returns the folder.
 
     This turns on JAX's persistent cache for the whole process, for programs that compile quickly
@@ -25,7 +25,8 @@ def enable_cache(path: FilePath | None = None) -> Path:
         from platformdirs import user_cache_dir
 
         given = user_cache_dir("prmljax", appauthor=False)
-    if "://" not in given:  # JAX also takes buckets
+    local = "://" not in given  # JAX also takes buckets
+    if local:
         given = os.path.abspath(os.path.expanduser(given))
         os.makedirs(given, exist_ok=True)
         if not os.access(given, os.W_OK | os.X_OK):
@@ -35,4 +36,4 @@ def enable_cache(path: FilePath | None = None) -> Path:
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-    return Path(given)
+    return Path(given) if local else given
