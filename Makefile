@@ -20,6 +20,9 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python -m tests.manual
+	$(BIN)/mypy --config-file= --ignore-missing-imports --check-untyped-defs --follow-imports=silent build/manual
+	$(BIN)/pyright --pythonpath $(BIN)/python build/manual
 
 bench: $(VENV:%=%/with-bench)
 	$(RUN) -m benchmarks $(ARGS)

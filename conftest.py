@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import prmljax
-from prmljax.numerics import padding
-from tests.tracing import compilations
+from prmljax.numerics.reductions import padding
+from tests.tracing import QUICK_COMPILE, compilations
 
 # Test workers share a GPU, of which each would otherwise claim three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -44,10 +44,12 @@ def pytest_configure(config):
     # The workers already fill the cores, and splitting a program up only adds work.
     flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if config.getoption("--quick-compile"):
-        flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
-        if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
-            flags.append("--xla_cpu_use_fusion_emitters=false")
+        flags += [f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILE.items()]
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    # Workers share the programs that take long to compile, and so do later runs.
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(config.rootpath / "build" / "kernels"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.25)
 
 
 def pytest_itemcollected(item):

@@ -11,6 +11,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions: [pymdownx.superfences]
+hooks: [docs/list_families.py]
 plugins:
   - search
   - mkdocstrings:
@@ -40,6 +41,7 @@ nav:
       - startup.md
       - scale.md
       - storage.md
+      - extending.md
   - Look-up:
       - prml.md
       - accuracy.md

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 # It adds to the key of JAX's caches, which must happen before anything is compiled.
-import prmljax.numerics.tails  # noqa: F401
+import prmljax.numerics.special.tails  # noqa: F401
 
 # The stub lists the public names, for type checkers too. Each is imported on first use.
 _HOMES = {

@@ -1,144 +1,103 @@
-from prmljax import constraints, interop, plot
-from prmljax.analysis.comparison import prob_best, prob_greater
-from prmljax.analysis.identity import IdentityReport, check_gradient_identity
-from prmljax.analysis.moments import TotalVariance, total_variance
-from prmljax.analysis.priors import FlatPrior, ScalePrior, jeffreys_log_prior
-from prmljax.conjugate.bernoulli import BernoulliModel, BinomialModel
-from prmljax.conjugate.categorical import CategoricalModel, MultinomialModel
-from prmljax.conjugate.exponential import ExponentialModel
-from prmljax.conjugate.general import ConjugatePrior
-from prmljax.conjugate.model import ConjugateModel
+from prmljax import constraints as constraints, extend as extend, interop as interop, plot as plot
+from prmljax.analysis.identity import (
+    IdentityReport as IdentityReport,
+    check_gradient_identity as check_gradient_identity,
+)
+from prmljax.analysis.moments import (
+    TotalVariance as TotalVariance,
+    total_variance as total_variance,
+)
+from prmljax.analysis.priors import (
+    FlatPrior as FlatPrior,
+    ScalePrior as ScalePrior,
+    jeffreys_log_prior as jeffreys_log_prior,
+)
+from prmljax.conjugate.bernoulli import (
+    BernoulliModel as BernoulliModel,
+    BinomialModel as BinomialModel,
+)
+from prmljax.conjugate.categorical import (
+    CategoricalModel as CategoricalModel,
+    MultinomialModel as MultinomialModel,
+)
+from prmljax.conjugate.exponential import ExponentialModel as ExponentialModel
+from prmljax.conjugate.general import ConjugatePrior as ConjugatePrior
+from prmljax.conjugate.model import ConjugateModel as ConjugateModel
 from prmljax.conjugate.multivariate_normal import (
-    MultivariateNormalCovarianceModel,
-    MultivariateNormalMeanModel,
-    MultivariateNormalModel,
-    MultivariateNormalPrecisionModel,
+    MultivariateNormalCovarianceModel as MultivariateNormalCovarianceModel,
+    MultivariateNormalMeanModel as MultivariateNormalMeanModel,
+    MultivariateNormalModel as MultivariateNormalModel,
+    MultivariateNormalPrecisionModel as MultivariateNormalPrecisionModel,
 )
 from prmljax.conjugate.normal import (
-    NormalMeanModel,
-    NormalModel,
-    NormalPrecisionModel,
-    NormalVarianceModel,
+    NormalMeanModel as NormalMeanModel,
+    NormalModel as NormalModel,
+    NormalPrecisionModel as NormalPrecisionModel,
+    NormalVarianceModel as NormalVarianceModel,
 )
-from prmljax.conjugate.poisson import PoissonModel
-from prmljax.core.distribution import Distribution, kl_divergence
-from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.result import Result
-from prmljax.distributions.bernoulli import Bernoulli
-from prmljax.distributions.beta import Beta
-from prmljax.distributions.beta_binomial import BetaBinomial
-from prmljax.distributions.binomial import Binomial
-from prmljax.distributions.categorical import Categorical
-from prmljax.distributions.dirichlet import Dirichlet
-from prmljax.distributions.dirichlet_multinomial import DirichletMultinomial
-from prmljax.distributions.em import em
-from prmljax.distributions.exponential import Exponential
-from prmljax.distributions.gamma import Gamma
-from prmljax.distributions.independent import Independent
-from prmljax.distributions.inverse_gamma import InverseGamma
-from prmljax.distributions.linear_gaussian import LinearGaussian
-from prmljax.distributions.lomax import Lomax
-from prmljax.distributions.mixture import Mixture
-from prmljax.distributions.multinomial import Multinomial
-from prmljax.distributions.multivariate_normal import MultivariateNormal
-from prmljax.distributions.multivariate_student_t import MultivariateStudentT
-from prmljax.distributions.negative_binomial import NegativeBinomial
-from prmljax.distributions.normal import Normal
-from prmljax.distributions.normal_gamma import NormalGamma
-from prmljax.distributions.normal_wishart import NormalInverseWishart, NormalWishart
-from prmljax.distributions.poisson import Poisson
-from prmljax.distributions.student_t import StudentT
-from prmljax.distributions.von_mises import VonMises
-from prmljax.distributions.wishart import InverseWishart, Wishart
-from prmljax.fitting.empirical_bayes import empirical_bayes
-from prmljax.fitting.minimize import maximum_likelihood, minimize, natural_gradient
-from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
-from prmljax.fitting.sequential import sequential_mle
-from prmljax.fitting.unconstrain import unconstrain
-from prmljax.nonparametric.classifier import KNNClassifier
-from prmljax.nonparametric.histogram import Histogram
-from prmljax.nonparametric.kernel_density import KernelDensity
-from prmljax.nonparametric.neighbors import KNNDensity, nearest_neighbors
-from prmljax.runtime.cache import enable_cache
-from prmljax.runtime.storage import load, save
-from prmljax.runtime.stream import stream
-
-__all__ = [
-    "Bernoulli",
-    "BernoulliModel",
-    "Beta",
-    "BetaBinomial",
-    "Binomial",
-    "BinomialModel",
-    "Categorical",
-    "CategoricalModel",
-    "ConjugateModel",
-    "ConjugatePrior",
-    "Dirichlet",
-    "DirichletMultinomial",
-    "Distribution",
-    "Exponential",
-    "ExponentialFamily",
-    "ExponentialModel",
-    "FlatPrior",
-    "Gamma",
-    "Histogram",
-    "IdentityReport",
-    "Independent",
-    "InverseGamma",
-    "InverseWishart",
-    "KNNClassifier",
-    "KNNDensity",
-    "KernelDensity",
-    "LinearGaussian",
-    "Lomax",
-    "Mixture",
-    "Multinomial",
-    "MultinomialModel",
-    "MultivariateNormal",
-    "MultivariateNormalCovarianceModel",
-    "MultivariateNormalMeanModel",
-    "MultivariateNormalModel",
-    "MultivariateNormalPrecisionModel",
-    "MultivariateStudentT",
-    "NegativeBinomial",
-    "Normal",
-    "NormalGamma",
-    "NormalInverseWishart",
-    "NormalMeanModel",
-    "NormalModel",
-    "NormalPrecisionModel",
-    "NormalVarianceModel",
-    "NormalWishart",
-    "Poisson",
-    "PoissonModel",
-    "PowerSchedule",
-    "Result",
-    "ScalePrior",
-    "StudentT",
-    "TotalVariance",
-    "VonMises",
-    "Wishart",
-    "check_gradient_identity",
-    "constraints",
-    "em",
-    "empirical_bayes",
-    "enable_cache",
-    "interop",
-    "jeffreys_log_prior",
-    "kl_divergence",
-    "load",
-    "maximum_likelihood",
-    "minimize",
-    "natural_gradient",
-    "nearest_neighbors",
-    "plot",
-    "prob_best",
-    "prob_greater",
-    "robbins_monro",
-    "save",
-    "sequential_mle",
-    "stream",
-    "total_variance",
-    "unconstrain",
-]
+from prmljax.conjugate.poisson import PoissonModel as PoissonModel
+from prmljax.core.density import kl_divergence as kl_divergence
+from prmljax.core.distribution import Distribution as Distribution
+from prmljax.core.exponential_family import ExponentialFamily as ExponentialFamily
+from prmljax.core.result import Result as Result
+from prmljax.core.unconstrain import unconstrain as unconstrain
+from prmljax.decisions.comparison import prob_best as prob_best, prob_greater as prob_greater
+from prmljax.distributions.continuous.beta import Beta as Beta
+from prmljax.distributions.continuous.exponential import Exponential as Exponential
+from prmljax.distributions.continuous.gamma import Gamma as Gamma
+from prmljax.distributions.continuous.inverse_gamma import InverseGamma as InverseGamma
+from prmljax.distributions.continuous.lomax import Lomax as Lomax
+from prmljax.distributions.continuous.normal import Normal as Normal
+from prmljax.distributions.continuous.student_t import StudentT as StudentT
+from prmljax.distributions.continuous.von_mises import VonMises as VonMises
+from prmljax.distributions.discrete.bernoulli import Bernoulli as Bernoulli
+from prmljax.distributions.discrete.beta_binomial import BetaBinomial as BetaBinomial
+from prmljax.distributions.discrete.binomial import Binomial as Binomial
+from prmljax.distributions.discrete.categorical import Categorical as Categorical
+from prmljax.distributions.discrete.dirichlet_multinomial import (
+    DirichletMultinomial as DirichletMultinomial,
+)
+from prmljax.distributions.discrete.multinomial import Multinomial as Multinomial
+from prmljax.distributions.discrete.negative_binomial import NegativeBinomial as NegativeBinomial
+from prmljax.distributions.discrete.poisson import Poisson as Poisson
+from prmljax.distributions.multivariate.dirichlet import Dirichlet as Dirichlet
+from prmljax.distributions.multivariate.linear_gaussian import LinearGaussian as LinearGaussian
+from prmljax.distributions.multivariate.multivariate_normal import (
+    MultivariateNormal as MultivariateNormal,
+)
+from prmljax.distributions.multivariate.multivariate_student_t import (
+    MultivariateStudentT as MultivariateStudentT,
+)
+from prmljax.distributions.multivariate.normal_gamma import NormalGamma as NormalGamma
+from prmljax.distributions.multivariate.normal_wishart import (
+    NormalInverseWishart as NormalInverseWishart,
+    NormalWishart as NormalWishart,
+)
+from prmljax.distributions.multivariate.wishart import (
+    InverseWishart as InverseWishart,
+    Wishart as Wishart,
+)
+from prmljax.distributions.wrappers.independent import Independent as Independent
+from prmljax.fitting.empirical_bayes import empirical_bayes as empirical_bayes
+from prmljax.fitting.minimize import (
+    maximum_likelihood as maximum_likelihood,
+    minimize as minimize,
+    natural_gradient as natural_gradient,
+)
+from prmljax.fitting.robbins_monro import (
+    PowerSchedule as PowerSchedule,
+    robbins_monro as robbins_monro,
+)
+from prmljax.fitting.sequential import sequential_mle as sequential_mle
+from prmljax.mixtures.em import em as em
+from prmljax.mixtures.mixture import Mixture as Mixture
+from prmljax.nonparametric.classifier import KNNClassifier as KNNClassifier
+from prmljax.nonparametric.histogram import Histogram as Histogram
+from prmljax.nonparametric.kernel_density import KernelDensity as KernelDensity
+from prmljax.nonparametric.neighbors import (
+    KNNDensity as KNNDensity,
+    nearest_neighbors as nearest_neighbors,
+)
+from prmljax.storage.cache import enable_cache as enable_cache
+from prmljax.storage.objects import load as load, save as save
+from prmljax.streaming.stream import stream as stream

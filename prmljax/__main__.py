@@ -8,31 +8,11 @@ import jax
 import numpy as np
 
 import prmljax as pj
+from prmljax.core.registry import all_registered
 
 
 def _families() -> list[pj.ExponentialFamily]:
-    loc, matrix, probs = [0.5, -1.0], [[2.0, 0.6], [0.6, 1.0]], [0.2, 0.5, 0.3]
-    return [
-        pj.Bernoulli(0.3),
-        pj.Binomial(1000, 0.3),
-        pj.Categorical(probs),
-        pj.Multinomial(50, probs),
-        pj.Poisson(250.0),
-        pj.NegativeBinomial(4.0, 0.5),
-        pj.Exponential(2.0),
-        pj.Beta(0.7, 40.0),
-        pj.Dirichlet([0.7, 3.0, 40.0]),
-        pj.Gamma(3.0, 2.0),
-        pj.InverseGamma(3.0, 2.0),
-        pj.Normal(1.5, 0.5),
-        pj.MultivariateNormal(loc, matrix),
-        pj.VonMises(1.0, 4.0),
-        pj.Wishart(4.5, matrix),
-        pj.InverseWishart(4.5, matrix),
-        pj.NormalGamma(0.5, 2.0, 3.0, 2.0),
-        pj.NormalWishart(loc, 2.0, 4.5, matrix),
-        pj.NormalInverseWishart(loc, 2.0, 4.5, matrix),
-    ]
+    return [cls(*cls._example) for cls in all_registered() if hasattr(cls, "_example")]
 
 
 def _draws(d: pj.ExponentialFamily) -> object:

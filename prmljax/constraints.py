@@ -1,6 +1,6 @@
-"""Supports for a family of your own. Each has `contains(x)`, and `ndim`, the rank of a value."""
+"""Sets for supports and parameters. Each has `contains(x)`, and `ndim`, the rank of a value."""
 
-from prmljax.core.constraints import (
+from prmljax.data.constraints import (
     Constraint,
     Interval,
     binary,

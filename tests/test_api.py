@@ -1,6 +1,7 @@
 """The public names and signatures, which no release may break, and the cost of importing them."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from types import ModuleType
 import pytest
 
 import prmljax as pj
+from docs.list_families import on_page_markdown
+from tests.registry.families import FAMILIES
 
 pytestmark = pytest.mark.logic
 
@@ -42,11 +45,15 @@ def described(name, obj):
 def test_the_api_is_as_recorded():
     recorded, found = set(RECORD.read_text("utf-8").splitlines()), set(described("pj", pj))
     assert not recorded - found, "these were released, and are now changed or gone"
-    assert not found - recorded, "these are new; record them with `python -m tests.test_api`"
+    # A family's row pins its keywords, and its members are those of every family.
+    pinned = {f"pj.{case.kind.__name__}" for case in FAMILIES}
+    pinned -= {line.split("(")[0] for line in recorded}
+    new = {line for line in found - recorded if re.match(r"pj\.\w+", line)[0] not in pinned}
+    assert not new, "these are new; record them with `python -m tests.test_api`"
 
 
 def test_the_reference_has_every_name():
-    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
+    pages = "".join(on_page_markdown(p.read_text("utf-8")) for p in ROOT.glob("docs/api/*.md"))
     assert {line[12:] for line in pages.splitlines() if line.startswith(":::")} == set(pj.__all__)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,20 +9,14 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-
-ROOT = Path(__file__).parent.parent
-BLOCKS = {
-    path.name: blocks
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL))
-}
+from tests.manual import PROGRAMS, ROOT
 
 
 @pytest.mark.logic
-@pytest.mark.parametrize("page", BLOCKS)
+@pytest.mark.parametrize("page", PROGRAMS)
 def test_code_blocks_run_and_give_numbers(page):
     names = {"__name__": __name__}
-    code = "\n".join(BLOCKS[page])
+    code = PROGRAMS[page]
     for package in re.findall(r"^import (matplotlib|numpyro|pyarrow)", code, re.MULTILINE):
         pytest.importorskip(package)
     exec(code, names)

@@ -17,10 +17,8 @@ from tests.user_families import Rayleigh
 
 pytestmark = pytest.mark.logic
 
-NOT_IN_SCIPY = {"Independent", "Mixture", "NormalGamma", "NormalWishart", "NormalInverseWishart"}
 
-
-@each(FAMILIES, lambda case: case.kind.__name__ not in NOT_IN_SCIPY)
+@each(FAMILIES, lambda case: "_to_scipy" in vars(case.kind))
 def test_scipy_gets_the_textbook_density_and_gives_it_back(case):
     first = {name: value[0] for name, value in case.params.items()}
     frozen, x = to_scipy(case.cls(**first)), case.x[0]

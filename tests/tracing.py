@@ -6,6 +6,16 @@ import jax
 import numpy as np
 from jax.extend import core
 
+QUICK_COMPILE = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_llvm_enable_alias_scope_metadata": False,
+    "xla_llvm_enable_noalias_metadata": False,
+    "xla_llvm_enable_invariant_load_metadata": False,
+}
+if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
+    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
 
 def equations(jaxpr, on_tpu=False):
     """With `on_tpu`, only that side of each choice that has one for a TPU."""

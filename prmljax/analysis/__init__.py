@@ -1,1 +1,1 @@
-"""Checks and comparisons that work on any distribution."""
+"""Identities and priors that hold for any distribution."""

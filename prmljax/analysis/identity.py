@@ -1,6 +1,7 @@
 """The identity −∇ln g(η) = E[u(x)] (PRML 2.226), and ∇²A = cov[u], checked three ways."""
 
 import math
+from functools import partial
 from typing import Any, final
 
 import equinox as eqx
@@ -9,12 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.exponential_family import Arrays, ExponentialFamily
-from prmljax.core.flatten import Layout, gradient_and_hessian, jacobian
-from prmljax.core.inputs import Numbers
-from prmljax.core.pytree import Pytree
+from prmljax.core.density import parts_of, read_value
+from prmljax.core.exponential_family import (
+    ExponentialFamily,
+    flat_natural,
+    flat_normalizer,
+    layout_of,
+)
+from prmljax.core.flatten import Layout
+from prmljax.data.inputs import Arrays, Numbers
+from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import epsilon
-from prmljax.numerics.matrices import diagonal, matvec, outer
+from prmljax.numerics.linalg.derivatives import gradient_and_hessian, jacobian
+from prmljax.numerics.linalg.matrices import diagonal, matvec, outer
 
 _ROUNDINGS = 64
 _FALSE_ALARM = 1e-6
@@ -71,14 +79,14 @@ def _worst(error: Array, tolerance: Array) -> Array:
 @jax.jit
 def _routes(d: ExponentialFamily, x: Any) -> tuple[Arrays, Arrays, Arrays]:
     """In flattened form: η and u(x); ∇A and ∇²A; the closed-form mean and its Jacobian."""
-    layout, eta = d._layout(), d._flat_natural()
+    layout, eta = layout_of(d), flat_natural(d)
 
     def expected(eta: Array) -> Array:
         return layout.flatten(d.with_natural_params(layout.unflatten(eta)).mean_params, dual=True)
 
     u = layout.flatten(d.sufficient_stats(x), dual=True)
     closed = layout.flatten(d.mean_params, dual=True), jacobian(expected, eta)[1]
-    by_autodiff = gradient_and_hessian(d._flat_normalizer, eta)
+    by_autodiff = gradient_and_hessian(partial(flat_normalizer, d), eta)
     return (eta, jnp.broadcast_to(u, (len(u), *eta.shape))), by_autodiff, closed
 
 
@@ -109,13 +117,15 @@ def _compare(
     # A rare count may never have come up, and then its fourth moment is unseen.
     variation += jnp.where(discrete, jnp.maximum(1, 1 / outer(unit)), 0)
     noise = jnp.sqrt(2 * level * variation / n) + (outer(reach) + 3) * level / n
-    blur = outer(unit, rounding) + outer(rounding, unit)
+    carried = outer(unit, rounding) + outer(rounding, unit)
 
     return drawn, {
         "mean, closed form": _worst(closed[0] - mean, rounding),
         "mean, draws": _worst(drawn - mean, rounding + mean_noise),
         "covariance, closed form": _worst(closed[1] - covariance, covariance_rounding),
-        "covariance, draws": _worst(second * outer(unit) - covariance, noise * outer(unit) + blur),
+        "covariance, draws": _worst(
+            second * outer(unit) - covariance, noise * outer(unit) + carried
+        ),
     }
 
 
@@ -152,12 +162,12 @@ def check_gradient_identity(
         if key is None:
             raise ValueError("give a key to draw with, or samples")
         samples = d.sample(key, (num_samples,))
-    d, x = d._with_value(samples, "samples")
-    for part, event in zip(d._parts(x), d._parts(d.event_shape), strict=True):
+    d, x = read_value(d, samples, "samples")
+    for part, event in zip(parts_of(d, x), parts_of(d, d.event_shape), strict=True):
         if part.ndim != 1 + len(d.batch_shape) + len(event) or len(part) < 100:
             wanted = ("N ≥ 100", *d.batch_shape, *event)
             raise ValueError(f"samples must have shape {wanted}, but has shape {part.shape}")
     inputs, by_autodiff, closed = _routes(d, x)
-    drawn, misses = _compare(d._parts(d.support)[0].integer, inputs, by_autodiff, closed)
-    autodiff, formula, draws = _as_mean_params(d._layout(), [by_autodiff[0], closed[0], drawn])
+    drawn, misses = _compare(parts_of(d, d.support)[0].integer, inputs, by_autodiff, closed)
+    autodiff, formula, draws = _as_mean_params(layout_of(d), [by_autodiff[0], closed[0], drawn])
     return IdentityReport(autodiff, formula, draws, misses, type(d).__name__)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from prmljax.core.batched import dtype_of
 from prmljax.core.distribution import Distribution
-from prmljax.core.inputs import is_traced
-from prmljax.core.pytree import Pytree
 from prmljax.core.univariate import Univariate
+from prmljax.data.inputs import is_traced
+from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import by_precision, epsilon, nan_unless, share, trailing
-from prmljax.numerics.quadrature import tanh_sinh
-from prmljax.numerics.samplers import below_one, keep_positive
+from prmljax.numerics.random.samplers import below_one, keep_positive
+from prmljax.numerics.solvers.quadrature import tanh_sinh
 
 _TRACED_TERMS, _MOST_TERMS = 2**14, 2**24
 
@@ -35,10 +36,12 @@ class TotalVariance(Pytree):
 @jax.jit
 def _quantile_rule(prior: Univariate) -> tuple[Array, Array]:
     """Quadrature over the prior's cdf, which needs no knowledge of where its mass lies."""
-    rule = tanh_sinh(*by_precision(jnp.zeros((), prior._dtype), (161, 3.4), (321, 4.2)))
-    p, q, weights = (trailing(x, len(prior.batch_shape)) for x in jnp.asarray(rule, prior._dtype).T)
+    rule = tanh_sinh(*by_precision(jnp.zeros((), dtype_of(prior)), (161, 3.4), (321, 4.2)))
+    p, q, weights = (
+        trailing(x, len(prior.batch_shape)) for x in jnp.asarray(rule, dtype_of(prior)).T
+    )
     ok = prior._valid()
-    y = prior._spoiled(ok)._quantile(p, q)
+    y = prior._masked(ok)._inverse_tails(p, q)
     y = keep_positive(y) if prior.support.low == 0 else y
     return below_one(y) if prior.support.high == 1 else y, nan_unless(ok, weights)
 
@@ -86,7 +89,7 @@ def total_variance(
     elif key is None:
         raise ValueError(f"a {type(prior).__name__} is integrated by draws, so give a key")
     else:
-        ys, weights = prior.sample(key, (num_samples,)), jnp.ones(num_samples, prior._dtype)
+        ys, weights = prior.sample(key, (num_samples,)), jnp.ones(num_samples, dtype_of(prior))
 
     def moments(y: Any, weight: Array) -> tuple:
         d = conditional(y)

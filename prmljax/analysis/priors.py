@@ -8,13 +8,13 @@ import jax.flatten_util
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.core.constraints import Constraint, positive, real
-from prmljax.core.distribution import kl_divergence
+from prmljax.core.density import kl_divergence
 from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.inputs import Numbers, as_floats
-from prmljax.core.pytree import Pytree
+from prmljax.data.constraints import Constraint, positive, real
+from prmljax.data.inputs import Numbers, as_floats
+from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import nan_unless
-from prmljax.numerics.matrices import cholesky, half_log_det
+from prmljax.numerics.linalg.matrices import cholesky, half_log_det
 
 
 def _log_density(support: Constraint, f: Callable[[Array], Array], x: Numbers) -> Array:

@@ -1,30 +1,31 @@
 """Models of a chance of success under a Beta prior (PRML 2.1.1)."""
 
-import abc
 from typing import ClassVar, Self, TypeVar, final
 
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.conjugate.model import OneParameterModel
-from prmljax.core.batched import guarded
-from prmljax.core.constraints import binary, count
-from prmljax.core.inputs import Numbers, parameters
-from prmljax.core.rows import Schema
-from prmljax.core.statistics import BinomialCounts, Outcomes
-from prmljax.distributions.bernoulli import Bernoulli
-from prmljax.distributions.beta import Beta
-from prmljax.distributions.beta_binomial import BetaBinomial
-from prmljax.distributions.binomial import Binomial
-from prmljax.distributions.totals import SUCCESSES
+from prmljax.conjugate.model import CountsModel, OneParameterModel
+from prmljax.core.batched import astype, dtype_of, from_params, guarded
+from prmljax.core.registry import register
+from prmljax.data.constraints import binary, count
+from prmljax.data.inputs import Numbers, parameters
+from prmljax.data.pytree import assemble, fields_of
+from prmljax.data.rows import Schema
+from prmljax.data.statistics import BinomialCounts, Outcomes
+from prmljax.distributions.continuous.beta import Beta
+from prmljax.distributions.discrete.bernoulli import Bernoulli
+from prmljax.distributions.discrete.beta_binomial import BetaBinomial
+from prmljax.distributions.discrete.binomial import Binomial
+from prmljax.distributions.discrete.totals import SUCCESSES
 from prmljax.numerics.elementary import log_ratio
-from prmljax.numerics.evidence import beta_penalty
-from prmljax.numerics.saddle import mixing_entropy
+from prmljax.numerics.special.evidence import beta_penalty
+from prmljax.numerics.special.saddle import mixing_entropy
 
 S = TypeVar("S", Outcomes, BinomialCounts)
 
 
-class ChanceModel(OneParameterModel[Beta, S]):
+class ChanceModel(OneParameterModel[Beta, S], CountsModel[Beta, S]):
     _prior_types: ClassVar = (Beta,)
     _unknown: ClassVar = "probability"
 
@@ -41,22 +42,22 @@ class ChanceModel(OneParameterModel[Beta, S]):
 
     def _posterior(self) -> Beta:
         successes, failures = self._counts()
-        return Beta._of(alpha=self._prior.alpha + successes, beta=self._prior.beta + failures)
+        return assemble(Beta, alpha=self._prior.alpha + successes, beta=self._prior.beta + failures)
 
     def _halving_count(self, posterior: Beta) -> Array:
         return posterior.alpha + posterior.beta
 
-    @abc.abstractmethod
-    def _log_likelihood(self) -> Array:
-        """At the best chance."""
+    def _prior_at(self, concentration: Array) -> Beta:
+        return assemble(Beta, alpha=concentration[0], beta=concentration[1])
 
     def _log_evidence(self) -> Array:
         penalty = beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())
         return self._log_likelihood() - penalty
 
 
+@register("BernoulliModel")
 @final
-class BernoulliModel(ChanceModel[Outcomes], init=False):
+class BernoulliModel(ChanceModel[Outcomes]):
     """Observations that are 0 or 1, with a Beta prior on their chance.
 
     >>> model = pj.BernoulliModel(pj.Beta(1.0, 1.0))
@@ -72,18 +73,19 @@ class BernoulliModel(ChanceModel[Outcomes], init=False):
         """The distribution of the next observation (PRML 2.20)."""
         posterior = self.posterior()
         # A logit keeps the chance of a rare failure, which a probability near 1 would round away.
-        return Bernoulli._of(_logits=log_ratio(posterior.alpha, posterior.beta))
+        return assemble(Bernoulli, _logits=log_ratio(posterior.alpha, posterior.beta))
 
     @guarded
     def mle(self) -> Bernoulli:
-        return Bernoulli._of(_logits=log_ratio(*self._counts()))
+        return assemble(Bernoulli, _logits=log_ratio(*self._counts()))
 
     def _log_likelihood(self) -> Array:
         return -mixing_entropy(*self._counts())
 
 
+@register("BinomialModel")
 @final
-class BinomialModel(ChanceModel[BinomialCounts], init=False):
+class BinomialModel(ChanceModel[BinomialCounts]):
     """Counts of successes out of `total_count` trials, with a Beta prior on their chance.
 
     >>> pj.BinomialModel(pj.Beta(1.0, 1.0)).update([3, 5], total_count=10).posterior()
@@ -114,13 +116,15 @@ class BinomialModel(ChanceModel[BinomialCounts], init=False):
 
     def predictive(self, total_count: Numbers) -> BetaBinomial:
         """The distribution of the successes in `total_count` more trials."""
-        (n,) = parameters(self._dtype, total_count=(total_count, count))
-        return BetaBinomial._unchecked(total_count=n, **self._astype(n.dtype).posterior()._fields())
+        (n,) = parameters(dtype_of(self), total_count=(total_count, count))
+        return from_params(
+            BetaBinomial, total_count=n, **fields_of(astype(self, n.dtype).posterior())
+        )
 
     @guarded
     def mle(self) -> Binomial:
         logits = log_ratio(*self._counts())
-        return Binomial._of(total_count=jnp.ones_like(logits), _logits=logits)
+        return assemble(Binomial, total_count=jnp.ones_like(logits), _logits=logits)
 
     def _log_likelihood(self) -> Array:
         return self._stats.log_likelihood.value

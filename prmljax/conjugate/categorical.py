@@ -1,29 +1,30 @@
 """Models of the chances of K classes under a Dirichlet prior (PRML 2.2.1)."""
 
-import abc
 from typing import Any, ClassVar, Self, TypeVar, final
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel
-from prmljax.core.batched import guarded
-from prmljax.core.constraints import Each, count
-from prmljax.core.inputs import Numbers, Shape, as_shape, parameters
-from prmljax.core.rows import Schema
-from prmljax.core.vector_statistics import ClassCounts, MultinomialCounts
-from prmljax.distributions.categorical import Categorical, class_schema
-from prmljax.distributions.dirichlet import Dirichlet
-from prmljax.distributions.dirichlet_multinomial import DirichletMultinomial
-from prmljax.distributions.multinomial import Multinomial
-from prmljax.numerics.evidence import dirichlet_penalty
-from prmljax.numerics.simplex import count_entropy, shares
+from prmljax.conjugate.model import CountsModel
+from prmljax.core.batched import astype, dtype_of, from_params, guarded
+from prmljax.core.registry import register
+from prmljax.data.constraints import Each, count
+from prmljax.data.inputs import Numbers, Shape, as_shape, parameters
+from prmljax.data.pytree import assemble
+from prmljax.data.rows import Schema
+from prmljax.data.vector_statistics import ClassCounts, MultinomialCounts
+from prmljax.distributions.discrete.categorical import Categorical, class_schema
+from prmljax.distributions.discrete.dirichlet_multinomial import DirichletMultinomial
+from prmljax.distributions.discrete.multinomial import Multinomial
+from prmljax.distributions.multivariate.dirichlet import Dirichlet
+from prmljax.numerics.special.evidence import dirichlet_penalty
+from prmljax.numerics.special.simplex import count_entropy, shares
 
 S = TypeVar("S", ClassCounts, MultinomialCounts)
 
 
-class ClassModel(ConjugateModel[Dirichlet, S]):
+class ClassModel(CountsModel[Dirichlet, S]):
     _prior_types: ClassVar = (Dirichlet,)
     _unknown: ClassVar = "probability"
 
@@ -40,19 +41,24 @@ class ClassModel(ConjugateModel[Dirichlet, S]):
         return self._prior.event_shape[0]
 
     def _posterior(self) -> Dirichlet:
-        return Dirichlet._of(concentration=self._prior.concentration + self._stats.counts.value)
+        return assemble(
+            Dirichlet, concentration=self._prior.concentration + self._stats.counts.value
+        )
 
-    @abc.abstractmethod
-    def _log_likelihood(self) -> Array:
-        """At the best chances."""
+    def _counts(self) -> tuple[Array]:
+        return (self._stats.counts.value,)
+
+    def _prior_at(self, concentration: Array) -> Dirichlet:
+        return assemble(Dirichlet, concentration=concentration)
 
     def _log_evidence(self) -> Array:
         penalty = dirichlet_penalty(self._prior.concentration, self._stats.counts.value)
         return self._log_likelihood() - penalty
 
 
+@register("CategoricalModel")
 @final
-class CategoricalModel(ClassModel[ClassCounts], init=False):
+class CategoricalModel(ClassModel[ClassCounts]):
     """Class indices from 0 to K − 1, with a Dirichlet prior on their chances.
 
     >>> pj.CategoricalModel(pj.Dirichlet([1.0, 1.0, 1.0])).update([2, 0, 2]).posterior()
@@ -68,18 +74,19 @@ class CategoricalModel(ClassModel[ClassCounts], init=False):
     @guarded
     def predictive(self) -> Categorical:
         """The distribution of the next class."""
-        return Categorical._of(_probs=shares(self.posterior().concentration))
+        return assemble(Categorical, _probs=shares(self.posterior().concentration))
 
     @guarded
     def mle(self) -> Categorical:
-        return Categorical._of(_probs=shares(self._stats.counts.value))
+        return assemble(Categorical, _probs=shares(self._stats.counts.value))
 
     def _log_likelihood(self) -> Array:
         return -count_entropy(self._stats.counts.value)
 
 
+@register("MultinomialModel")
 @final
-class MultinomialModel(ClassModel[MultinomialCounts], init=False):
+class MultinomialModel(ClassModel[MultinomialCounts]):
     """Rows of K counts, of any totals, with a Dirichlet prior on the chances.
 
     >>> pj.MultinomialModel(pj.Dirichlet([1.0, 1.0])).update([[3, 1], [0, 5]]).posterior()
@@ -95,14 +102,16 @@ class MultinomialModel(ClassModel[MultinomialCounts], init=False):
 
     def predictive(self, total_count: Numbers) -> DirichletMultinomial:
         """The distribution of the counts in `total_count` more trials."""
-        (n,) = parameters(self._dtype, total_count=(total_count, count))
-        posterior = self._astype(n.dtype).posterior()
-        return DirichletMultinomial._unchecked(total_count=n, concentration=posterior.concentration)
+        (n,) = parameters(dtype_of(self), total_count=(total_count, count))
+        posterior = astype(self, n.dtype).posterior()
+        return from_params(
+            DirichletMultinomial, total_count=n, concentration=posterior.concentration
+        )
 
     @guarded
     def mle(self) -> Multinomial:
         probs = shares(self._stats.counts.value)
-        return Multinomial._of(total_count=jnp.ones_like(self.count), _probs=probs)
+        return assemble(Multinomial, total_count=jnp.ones_like(self.count), _probs=probs)
 
     def _log_likelihood(self) -> Array:
         return self._stats.log_likelihood.value

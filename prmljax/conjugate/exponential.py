@@ -6,16 +6,19 @@ from jax import Array
 
 from prmljax.conjugate.model import OneParameterModel
 from prmljax.core.batched import guarded
-from prmljax.core.constraints import nonnegative
-from prmljax.core.rows import Schema
-from prmljax.core.statistics import Durations
-from prmljax.distributions.exponential import Exponential
-from prmljax.distributions.gamma import Gamma
-from prmljax.distributions.lomax import Lomax
+from prmljax.core.registry import register
+from prmljax.data.constraints import nonnegative
+from prmljax.data.pytree import assemble
+from prmljax.data.rows import Schema
+from prmljax.data.statistics import Durations
+from prmljax.distributions.continuous.exponential import Exponential
+from prmljax.distributions.continuous.gamma import Gamma
+from prmljax.distributions.continuous.lomax import Lomax
 from prmljax.numerics.elementary import divide
-from prmljax.numerics.evidence import log_gamma_moment
+from prmljax.numerics.special.evidence import log_gamma_moment
 
 
+@register("ExponentialModel")
 @final
 class ExponentialModel(OneParameterModel[Gamma, Durations]):
     """Waiting times, with a Gamma prior on their rate.
@@ -41,15 +44,15 @@ class ExponentialModel(OneParameterModel[Gamma, Durations]):
     def predictive(self) -> Lomax:
         """The distribution of the next waiting time."""
         gamma = self.posterior()
-        return Lomax._of(concentration=gamma.concentration, scale=gamma.rate)
+        return assemble(Lomax, concentration=gamma.concentration, scale=gamma.rate)
 
     @guarded
     def mle(self) -> Exponential:
-        return Exponential._of(rate=divide(self.count, self._stats.total.value))
+        return assemble(Exponential, rate=divide(self.count, self._stats.total.value))
 
     def _posterior(self) -> Gamma:
         a, b = self._prior.concentration, self._prior.rate
-        return Gamma._of(concentration=a + self.count, rate=b + self._stats.total.value)
+        return assemble(Gamma, concentration=a + self.count, rate=b + self._stats.total.value)
 
     def _log_evidence(self) -> Array:
         a, b = self._prior.concentration, self._prior.rate

@@ -6,17 +6,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.core.batched import Batched, parameter, spoil
-from prmljax.core.constraints import positive
-from prmljax.core.exponential_family import Arrays, ExponentialFamily
-from prmljax.core.inputs import Numbers, Shape, common_shape, parameters
-from prmljax.core.weighted import Weighted
-from prmljax.distributions.multivariate_normal import MultivariateNormal
-from prmljax.numerics.elementary import divide, nan_unless, trailing
-from prmljax.numerics.matrices import cholesky_of_inverse
-from prmljax.numerics.quadrature import log_integral_of_peak
+from prmljax.core.batched import Batched, astype, dtype_of, from_params, parameter
+from prmljax.core.density import parts_of, read_rows, value_of
+from prmljax.core.exponential_family import (
+    ExponentialFamily,
+    broadcast_tuple,
+    flat_natural,
+    layout_of,
+    natural_dot,
+    read_tuple,
+    rebuilt,
+)
+from prmljax.core.registry import register
+from prmljax.data.constraints import positive
+from prmljax.data.inputs import Arrays, Numbers, Shape, common_shape, parameters
+from prmljax.data.pytree import replace
+from prmljax.data.weighted import Weighted
+from prmljax.distributions.multivariate.multivariate_normal import MultivariateNormal
+from prmljax.numerics.elementary import divide, mask_invalid, nan_unless, trailing
+from prmljax.numerics.linalg.matrices import cholesky_of_inverse
+from prmljax.numerics.solvers.quadrature import log_integral_of_peak
 
 
+@register("ConjugatePrior")
 @final
 class ConjugatePrior(Batched):
     """p(η | χ, ν) = f(χ, ν) g(η)^ν exp(ν ηᵀχ) (PRML 2.229).
@@ -37,12 +49,12 @@ class ConjugatePrior(Batched):
     def __init__(self, family: ExponentialFamily, chi: Any, nu: Numbers) -> None:
         if not isinstance(family, ExponentialFamily):
             raise TypeError(f"{type(family).__name__} is not an exponential family")
-        family, parts, shape = family._with_tuple("chi", chi)
-        family._rebuilt(type(family)._from_mean, "chi", chi, "E[u(x)] under")
-        (count,) = parameters(family._dtype, nu=(nu, positive))
+        family, parts, shape = read_tuple(family, "chi", chi)
+        rebuilt(family, type(family)._from_mean, "chi", chi, "E[u(x)] under")
+        (count,) = parameters(dtype_of(family), nu=(nu, positive))
         batch = common_shape(family=family.batch_shape, chi=shape, nu=count.shape)
-        self.family = family._astype(count.dtype).broadcast_to(batch)
-        self.chi = tuple(x.astype(count.dtype) for x in family._spread(parts, batch))
+        self.family = astype(family, count.dtype).broadcast_to(batch)
+        self.chi = tuple(x.astype(count.dtype) for x in broadcast_tuple(family, parts, batch))
         self.nu = jnp.broadcast_to(count, batch)
 
     @property
@@ -54,18 +66,18 @@ class ConjugatePrior(Batched):
 
         `weights` and `missing` are as for a conjugate model.
         """
-        family, table, frequencies = self.family._with_rows(x, weights, missing, least=0)
-        prior = self._astype(family._dtype)
+        family, table, frequencies = read_rows(self.family, x, weights, missing, least=0)
+        prior = astype(self, dtype_of(family))
         return _update(prior, Weighted.of(table, frequencies, self)) if len(table) else prior
 
     def unnormalized_log_prob(self, eta: Any) -> Array:
         """ν (ηᵀχ − A(η)), and −inf at an η that is outside the family."""
-        family, parts, _ = self.family._with_tuple("eta", eta)
-        return _exponent(self._astype(family._dtype), tuple(parts))
+        family, parts, _ = read_tuple(self.family, "eta", eta)
+        return _exponent(astype(self, dtype_of(family)), tuple(parts))
 
     @jax.jit
     def _at_mode(self) -> ExponentialFamily:
-        return self.family.with_mean_params(spoil(self._valid(), self.chi))
+        return self.family.with_mean_params(mask_invalid(self._valid(), self.chi))
 
     @property
     def mode(self) -> Arrays:
@@ -77,7 +89,7 @@ class ConjugatePrior(Batched):
         """The Gaussian that matches the mode and its curvature, over the flattened η."""
         peak = self._at_mode()
         factor = cholesky_of_inverse(trailing(self.nu, 2) * peak.fisher_information())
-        return MultivariateNormal._unchecked(loc=peak._flat_natural(), scale_tril=factor)
+        return from_params(MultivariateNormal, loc=flat_natural(peak), scale_tril=factor)
 
     @jax.jit
     def log_normalizer(self) -> Array:
@@ -90,7 +102,7 @@ class ConjugatePrior(Batched):
         closed = self.family._conjugate_log_normalizer(self.nu, *self.chi)
         if closed is not None:
             return nan_unless(ok, closed)
-        layout = self.family._layout()
+        layout = layout_of(self.family)
         if sum(layout.sizes) != 1:
             raise NotImplementedError(
                 f"the conjugate prior of {type(self.family).__name__} has no closed normaliser, "
@@ -106,9 +118,9 @@ class ConjugatePrior(Batched):
 
 @jax.jit
 def _update(prior: ConjugatePrior, rows: Weighted) -> ConjugatePrior:
-    family, (columns, weights, _) = prior.family, rows.screened()
+    family, (columns, weights, _) = prior.family, rows.imputed()
     weights = trailing(weights, 1 + prior.nu.ndim - weights.ndim)
-    pairs = zip(family._parts(family.support), columns, strict=True)
+    pairs = zip(parts_of(family, family.support), columns, strict=True)
     inside = jnp.stack([(rule.contains(x) | (weights == 0)).all(0) for rule, x in pairs]).all(0)
     nu = nan_unless(inside, prior.nu + weights.sum(0))
 
@@ -118,12 +130,12 @@ def _update(prior: ConjugatePrior, rows: Weighted) -> ConjugatePrior:
             (w * jnp.where(w == 0, 0, u - old)).sum(0), trailing(nu, w.ndim - weights.ndim)
         )
 
-    chi = tuple(map(moved, prior.chi, family.sufficient_stats(family._whole(columns))))
-    return prior._replace(chi=chi, nu=nu)
+    chi = tuple(map(moved, prior.chi, family.sufficient_stats(value_of(family, columns))))
+    return replace(prior, chi=chi, nu=nu)
 
 
 @jax.jit
 def _exponent(prior: ConjugatePrior, eta: Arrays) -> Array:
-    pull, normalizer = prior.family._dot(eta, prior.chi), prior.family.log_normalizer(eta)
+    pull, normalizer = natural_dot(prior.family, eta, prior.chi), prior.family.log_normalizer(eta)
     value = jnp.where(jnp.isfinite(normalizer), prior.nu * (pull - normalizer), -jnp.inf)
     return nan_unless(prior._valid() & ~jnp.isnan(pull), value)

@@ -11,32 +11,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.batched import Batched, guarded, spoil
-from prmljax.core.constraints import nonnegative, unit_interval
+from prmljax.core.batched import Batched, astype, dtype_of, each_member, guarded
 from prmljax.core.distribution import Distribution
-from prmljax.core.inputs import (
+from prmljax.core.registry import check_parts
+from prmljax.core.result import Result
+from prmljax.data.accumulator import Accumulator, statistics_of
+from prmljax.data.constraints import nonnegative, unit_interval
+from prmljax.data.inputs import (
     Numbers,
     Shape,
     as_array,
+    batch_of,
     cast,
     common_shape,
     is_traced,
     omits,
     parameters,
 )
-from prmljax.core.result import Result
-from prmljax.core.rows import Rows, Schema
-from prmljax.core.statistics import Statistics
-from prmljax.core.table import Table
-from prmljax.core.tally import Tally
-from prmljax.core.verification import verify, verify_ids
-from prmljax.numerics.elementary import divide, nan_unless, trailing
-from prmljax.numerics.members import map_members
-from prmljax.numerics.padding import Placement, spread, stored
-from prmljax.numerics.sharding import all_reduce, sharded_alike
+from prmljax.data.pytree import assemble, field_names, fields_of, replace, static_names
+from prmljax.data.rows import Rows, Schema
+from prmljax.data.statistics import Events, Statistics
+from prmljax.data.table import Table
+from prmljax.data.verification import verify
+from prmljax.numerics.elementary import divide, mask_invalid, nan_unless, tree_where
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.members import map_members
+from prmljax.numerics.reductions.padding import Placement, spread, stored
+from prmljax.numerics.reductions.sharding import all_reduce, sharded_alike
 
 P = TypeVar("P", bound=Distribution)
 S = TypeVar("S", bound=Statistics)
+M = TypeVar("M", bound="ConjugateModel")
 
 
 class ConjugateModel(Batched, Generic[P, S]):
@@ -50,6 +55,8 @@ class ConjugateModel(Batched, Generic[P, S]):
     _stats: S
     _improper: bool = eqx.field(static=True)
 
+    _fixed: ClassVar = ("_stats",)
+    _held: ClassVar = "_prior", "_stats"
     _prior_types: ClassVar[tuple[type, ...]]
     _stats_type: ClassVar[type[Statistics]]
     _schema: ClassVar[Schema]
@@ -75,44 +82,40 @@ class ConjugateModel(Batched, Generic[P, S]):
         """The length of the vectors in the statistics."""
         return 1
 
+    @property
+    def _events(self) -> Events:
+        ranks, names = self._stats_type.ranks, field_names(self._stats_type)
+        return tuple((name, (self._dim,) * ranks.get(name, 0)) for name in names)
+
+    def _columns(self, arguments: dict[str, Any]) -> tuple:
+        """The columns among the bound arguments of `update`."""
+        return tuple(arguments[name] for name, _ in self._schema.columns)
+
     def _or_prior(self, posterior: P) -> P:
         """The posterior, but exactly the prior for a member with no data."""
-        if self._improper:
-            return posterior
-
-        def choose(old: Array, new: Array) -> Array:
-            return jnp.where(trailing(self.count == 0, new.ndim - self.count.ndim), old, new)
-
-        return jax.tree.map(choose, self._prior, posterior)
+        return posterior if self._improper else tree_where(self.count == 0, self._prior, posterior)
 
     def _check_prior(self, prior: Any) -> None:
-        if not isinstance(prior, self._prior_types):
-            wanted = " or ".join(kind.__name__ for kind in self._prior_types)
-            kind = "a class" if isinstance(prior, type) else type(prior).__name__
-            hint = "; pass its `value`" * isinstance(prior, Result)
-            raise TypeError(
-                f"the prior of {type(self).__name__} must be a {wanted}, not {kind}{hint}"
-            )
+        check_prior(self, prior, self._prior_types)
 
     def _start(self, prior: P, **known: Numbers) -> None:
         """Set every field, for a model that has seen no data."""
         self._check_prior(prior)
         rules = self._constraints()
         given = {name: (value, rules[name]) for name, value in known.items()}
-        values = dict(zip(known, parameters(prior._dtype, **given), strict=True))
+        values = dict(zip(known, parameters(dtype_of(prior), **given), strict=True))
         own = {name: x.shape[: x.ndim - rules[name].ndim] for name, x in values.items()}
         batch = common_shape(prior=prior.batch_shape, **own)
-        dtype = max([prior._dtype, *(x.dtype for x in values.values())])
-        for name, x in values.items():
-            setattr(self, name, stored(x, batch + x.shape[len(own[name]) :]))
-        self._prior, self._improper = prior._astype(dtype).broadcast_to(batch), False
-        self._stats = self._stats_type.empty(batch, self._dim, dtype)  # type: ignore[assignment]
+        dtype = max([dtype_of(prior), *(x.dtype for x in values.values())])
+        fields = {k: stored(x, batch + x.shape[len(own[k]) :]) for k, x in values.items()}
+        vars(self).update(fields, _prior=astype(prior, dtype).broadcast_to(batch), _improper=False)
+        vars(self).update(_stats=self._stats_type.empty(batch, self._events, dtype))
 
     def _with_improper(self, **limit: float) -> Self:
         """Replace some of the prior's parameters by the limit that makes it improper."""
-        own = self._prior._fields()
+        own = fields_of(self._prior)
         fields = {k: stored(value, own[k].shape, own[k].dtype) for k, value in limit.items()}
-        return self._replace(_prior=self._prior._replace(**fields), _improper=True)
+        return replace(self, _prior=replace(self._prior, **fields), _improper=True)
 
     @property
     def batch_shape(self) -> Shape:
@@ -129,6 +132,34 @@ class ConjugateModel(Batched, Generic[P, S]):
             **known,
             "count": self.count,
         }
+
+    def _saved_parts(self) -> dict[str, Any]:
+        parts = super()._saved_parts()
+        for name, total in parts.pop("stats").totals().items():
+            parts |= {name: total.value, f"{name}_error": total.error}
+        if parts.pop("improper"):
+            parts["prior"] = "noninformative"
+        return parts
+
+    @classmethod
+    def _improper_prior(cls, parts: dict[str, Any]) -> Any:
+        """That of `noninformative`, for the model that was saved as these parts."""
+        return cls.noninformative(**{k: parts[k] for k in cls._constraints()})._prior  # type: ignore[attr-defined]
+
+    @classmethod
+    def _from_saved(cls, parts: dict[str, Any]) -> Self:
+        count, improper = parts["count"], parts["prior"] == "noninformative"
+        model = assemble(cls, **{k: parts.get(k) for k in static_names(cls)})
+        known = {name: parts[name.lstrip("_")] for name in cls._constraints()}
+        model._start(cls._improper_prior(parts) if improper else parts["prior"], **known)
+        model = astype(replace(model, _improper=improper), count.dtype).broadcast_to(count.shape)
+        check_parts(cls, parts, ConjugateModel._saved_parts(model))
+        totals = model._stats.totals()
+        for name, (wanted, _) in totals.items():
+            totals[name] = Total(parts[name], parts[f"{name}_error"])
+            if any((x.shape, x.dtype) != (wanted.shape, wanted.dtype) for x in totals[name]):
+                raise ValueError(f"{name} must be {wanted.dtype} of shape {wanted.shape}")
+        return replace(model, _stats=model._stats.from_totals(totals))
 
     def _require_proper(self, what: str) -> None:
         if self._improper:
@@ -152,9 +183,9 @@ class ConjugateModel(Batched, Generic[P, S]):
             shapes = f"{self._prior.event_shape}, not {prior.event_shape}"
             raise ValueError(f"the prior must have the event shape {shapes}")
         batch = common_shape(model=self.batch_shape, prior=prior.batch_shape)
-        dtype = max(self._dtype, prior._dtype)
-        model = self._astype(dtype).broadcast_to(batch)
-        model = model._replace(_prior=prior._astype(dtype).broadcast_to(batch), _improper=False)
+        dtype = max(dtype_of(self), dtype_of(prior))
+        model = astype(self, dtype).broadcast_to(batch)
+        model = replace(model, _prior=astype(prior, dtype).broadcast_to(batch), _improper=False)
         return sharded_alike(model, len(batch))
 
     def update(
@@ -181,67 +212,17 @@ class ConjugateModel(Batched, Generic[P, S]):
         """`update` for one observation `(*batch, *event)`. The model stays a valid `scan` carry."""
         return self._observe((x,), weight, missing)
 
-    def _read(
-        self,
-        columns: tuple,
-        weights: Numbers,
-        groups: Numbers,
-        num_groups: int | None,
-        missing: str,
-    ) -> Table:
-        table = Table.read(
-            self._schema,
-            columns,
-            events=(self._event_shape,),
-            batch=self.batch_shape,
-            dtypes=(self._dtype,),
-            weights=weights,
-            groups=groups,
-            num_groups=num_groups,
-            missing=missing,
-            for_one="; for a single observation use `observe`",
-        )
-        common_shape(model=self.batch_shape, data=table.batch_shape)
-        return table
-
-    def _tally(self, table: Table, place: Placement) -> Tally:
-        return Tally(self._stats_type, self._dim, table, place)
-
-    def _plus(self, stats: Statistics) -> Self:
-        """With the data that these statistics stand for."""
-        batch = stats.count.value.shape
-        fresh = not self.batch_shape and (place := Placement.of(self, stats)) and not place.device
-        if fresh and not np.any([np.asarray(x).any() for x in jax.tree.leaves(self._stats)]):
-            return spread(self._replace(_stats=None), (), batch)._replace(_stats=stats)
-        return self._each_member(_merge, (stats, batch), light=True)
-
-    def _update(
-        self,
-        columns: tuple,
-        weights: Numbers,
-        groups: Numbers,
-        num_groups: int | None,
-        missing: str,
-    ) -> Self:
-        table = self._read(columns, weights, groups, num_groups, missing)
-        place = Placement.of(table.arrays)
-        if place and len(table) and 0 not in table.batch_shape:
-            tally = self._tally(table, place)
-            tally.add(table, len(table))
-            verify_ids(table, place)  # while the device sums the last blocks
-            stats, finite = tally.result(), tally.finite
-        else:
-            stats, finite = _summed(self._stats_type, self._dim, table.rows())
-        verify(table, finite)
-        stats.warn_if_rounded(table)
-        return self._astype(table.dtype)._plus(stats)
+    def _update(self, columns: tuple, *options: Any) -> Self:
+        table = read_table(self, columns, *options)
+        stats = statistics_of(self._stats_type, self._events, table)
+        return plus_statistics(astype(self, table.dtype), stats)
 
     def _observe(self, columns: tuple, weight: Numbers, missing: str) -> Self:
         names, batch = [name for name, _ in self._schema.columns] + ["weight"], self.batch_shape
-        dtype, row = self._dtype, []
+        dtype, row = dtype_of(self), []
         for name, value in zip(names, (*columns, weight), strict=True):
             array, event = cast(as_array(name, value), dtype), self._event_shape * (name == "x")
-            own = Distribution._batch_of({name: array}, [event]) if event else array.shape
+            own = batch_of({name: array}, [event]) if event else array.shape
             if own and own != batch and common_shape(**{name: own}, model=batch) != batch:
                 raise ValueError(
                     f"{name} has the batch shape {own}, but the model has {batch}; "
@@ -252,9 +233,9 @@ class ConjugateModel(Batched, Generic[P, S]):
         stats, finite = map_members(kernel, (self._stats, batch), *row, light=True)
         if is_traced(finite) or not finite.is_fully_addressable or not np.asarray(finite).all():
             *given, weights = (_as_row(x, batch + x.shape[len(own) :]) for x, own in row)
-            table = self._read(tuple(given), weights, None, None, missing)
+            table = read_table(self, tuple(given), weights, None, None, missing)
             verify(table, finite.all(), single=True)
-        return self._replace(_stats=stats)
+        return replace(self, _stats=stats)
 
     def merge(self, other: Self) -> Self:
         """The data of both models, under this one's prior and known parameters."""
@@ -263,8 +244,8 @@ class ConjugateModel(Batched, Generic[P, S]):
         if other._event_shape != self._event_shape:
             raise ValueError(f"event shapes differ: {self._event_shape} and {other._event_shape}")
         common_shape(model=self.batch_shape, other=other.batch_shape)
-        dtype = max(self._dtype, other._dtype)
-        return self._astype(dtype)._plus(other._astype(dtype)._stats)
+        dtype = max(dtype_of(self), dtype_of(other))
+        return plus_statistics(astype(self, dtype), astype(other, dtype)._stats)
 
     def all_reduce(self, axis_name: Hashable) -> Self:
         """Inside `shard_map`, the data of all the shards along a mesh axis, or a tuple of axes.
@@ -272,24 +253,24 @@ class ConjugateModel(Batched, Generic[P, S]):
         It is `merge` over the shards, so data that they all held beforehand count once for each.
         To add to such a model, reduce one that started empty and `merge` the result.
         """
-        return self._replace(_stats=all_reduce(type(self._stats).merged, self._stats, axis_name))
+        return replace(self, _stats=all_reduce(type(self._stats).merged, self._stats, axis_name))
 
     def discount(self, factor: Numbers) -> Self:
         """Multiply the weight of every row so far by a factor in [0, 1]. The prior stays whole."""
-        (factor,) = parameters(self._dtype, factor=(factor, unit_interval))
+        (factor,) = parameters(dtype_of(self), factor=(factor, unit_interval))
         batch = common_shape(model=self.batch_shape, factor=factor.shape)
-        given = cast(factor, self._dtype), factor.shape
-        return self.broadcast_to(batch)._each_member(_discount, given, light=True)
+        given = cast(factor, dtype_of(self)), factor.shape
+        return each_member(self.broadcast_to(batch), _discount, given, light=True)
 
     @guarded
     def posterior(self) -> P:
         """The posterior. NaN for a member whose data do not yet make an improper prior proper."""
         posterior = self._posterior()
-        return spoil(posterior._valid(), posterior)
+        return mask_invalid(posterior._valid(), posterior)
 
     def is_proper(self) -> Array:
         """Which members have a proper posterior."""
-        return self._each_member(_is_proper, light=True)
+        return each_member(self, _is_proper, light=True)
 
     def log_evidence(self) -> Array:
         """ln ∫ p(θ) ∏ p(xₙ | θ)^wₙ dθ for each member: 0 with no data. An improper prior raises."""
@@ -299,6 +280,21 @@ class ConjugateModel(Batched, Generic[P, S]):
     @guarded
     def _checked_evidence(self) -> Array:
         return self._log_evidence()
+
+
+class CountsModel(ConjugateModel[P, S]):
+    """A model whose data are counts of classes, so that the members' form a compound's rows."""
+
+    @abc.abstractmethod
+    def _counts(self) -> tuple[Array, ...]:
+        """One array with the classes on its last axis, or one for each of two classes."""
+
+    @abc.abstractmethod
+    def _prior_at(self, concentration: Array) -> P: ...
+
+    @abc.abstractmethod
+    def _log_likelihood(self) -> Array:
+        """At the best chances."""
 
 
 class OneParameterModel(ConjugateModel[P, S]):
@@ -313,10 +309,10 @@ class OneParameterModel(ConjugateModel[P, S]):
 
         For `BinomialModel`, `n` counts trials, and for `PoissonModel` it is an exposure.
         """
-        (more,) = parameters(self._dtype, n=(n, nonnegative))
+        (more,) = parameters(dtype_of(self), n=(n, nonnegative))
         common_shape(model=self.batch_shape, n=more.shape)
         given = more, more.shape
-        return self._astype(more.dtype)._each_member(_expected_variance, given, light=True)
+        return each_member(astype(self, more.dtype), _expected_variance, given, light=True)
 
 
 @jax.jit
@@ -338,16 +334,7 @@ def _merge(model: ConjugateModel, stats: Statistics) -> Any:
     model = model.broadcast_to(batch)
     stats = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(own) :]), stats)
     model, stats = sharded_alike((model, stats), len(batch))
-    return model._replace(_stats=model._stats.merged(stats))
-
-
-@jax.jit(static_argnums=(0, 1))
-def _summed(kind: type[Statistics], dim: int, rows: Rows) -> tuple[Statistics, Array]:
-    """The statistics of rows in their own shape, and whether they are finite."""
-    if len(rows.columns[0]) == 0 or 0 in rows.batch_shape:
-        return kind.empty(rows.batch_shape, dim, rows.columns[0].dtype), rows.ids_in_range()
-    stats = kind.of(rows)
-    return stats, stats.is_finite().all()
+    return replace(model, _stats=model._stats.merged(stats))
 
 
 def _as_row(x: Any, shape: Shape) -> Any:
@@ -371,5 +358,61 @@ def _observed(
 @jax.jit
 def _discount(model: ConjugateModel, factor: Array) -> Any:
     factor = jnp.broadcast_to(factor, model.batch_shape)
-    factor = spoil(unit_interval.contains(factor), factor)
-    return model._replace(_stats=model._stats.discounted(factor))
+    factor = mask_invalid(unit_interval.contains(factor), factor)
+    return replace(model, _stats=model._stats.discounted(factor))
+
+
+def read_table(
+    model: ConjugateModel,
+    columns: tuple,
+    weights: Numbers,
+    groups: Numbers,
+    num_groups: int | None,
+    missing: str,
+) -> Table:
+    table = Table.read(
+        model._schema,
+        columns,
+        events=(model._event_shape,),
+        batch=model.batch_shape,
+        dtypes=(dtype_of(model),),
+        weights=weights,
+        groups=groups,
+        num_groups=num_groups,
+        missing=missing,
+        for_one="; for a single observation use `observe`",
+    )
+    common_shape(model=model.batch_shape, data=table.batch_shape)
+    return table
+
+
+def plus_statistics(model: M, stats: Statistics) -> M:
+    """With the data that these statistics stand for."""
+    batch = stats.count.value.shape
+    fresh = not model.batch_shape and (place := Placement.of(model, stats)) and not place.device
+    if fresh and not np.any([np.asarray(x).any() for x in jax.tree.leaves(model._stats)]):
+        return replace(spread(replace(model, _stats=None), (), batch), _stats=stats)
+    return each_member(model, _merge, (stats, batch), light=True)
+
+
+def is_improper(model: ConjugateModel) -> bool:
+    return model._improper
+
+
+def accumulator_for(model: ConjugateModel, table: Table, place: Placement) -> Accumulator:
+    return Accumulator(model._stats_type, model._events, table, place)
+
+
+def with_data_of(other: ConjugateModel, model: M) -> M:
+    """`model`, with the batch and the statistics of `other` in place of its own."""
+    dtype = max(dtype_of(model), dtype_of(other))
+    model = astype(model, dtype).broadcast_to(other.batch_shape)
+    return replace(model, _stats=astype(other, dtype)._stats)
+
+
+def check_prior(model: ConjugateModel, prior: Any, kinds: tuple[type, ...]) -> None:
+    if not isinstance(prior, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        kind = "a class" if isinstance(prior, type) else type(prior).__name__
+        hint = "; pass its `value`" * isinstance(prior, Result)
+        raise TypeError(f"the prior of {type(model).__name__} must be a {wanted}, not {kind}{hint}")

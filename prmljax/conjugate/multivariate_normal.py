@@ -8,20 +8,34 @@ import numpy as np
 from jax import Array
 
 from prmljax.conjugate.model import ConjugateModel, P
-from prmljax.core.batched import guarded, parameter, spoil
-from prmljax.core.constraints import lower_cholesky, real_vector
-from prmljax.core.inputs import Numbers, Shape, as_shape, parameters
-from prmljax.core.rows import Schema
-from prmljax.core.statistics import pooled_mean
-from prmljax.core.vector_statistics import VectorMoments, pooling_scatter
-from prmljax.distributions.factored import as_factor
-from prmljax.distributions.multivariate_normal import MultivariateNormal
-from prmljax.distributions.multivariate_student_t import MultivariateStudentT
-from prmljax.distributions.normal_wishart import MeanAndMatrix, NormalInverseWishart, NormalWishart
-from prmljax.distributions.wishart import InverseWishart, MatrixFamily, Wishart
-from prmljax.numerics import matrices, wishart
-from prmljax.numerics.compensated import Total
-from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, log_growth, sqrt, trailing
+from prmljax.core.batched import dtype_of, guarded, parameter
+from prmljax.core.registry import register
+from prmljax.data.constraints import lower_cholesky, real_vector
+from prmljax.data.inputs import Numbers, Shape, as_shape, parameters
+from prmljax.data.pytree import assemble, fields_of, replace
+from prmljax.data.rows import Schema
+from prmljax.data.statistics import pooled_mean
+from prmljax.data.vector_statistics import VectorMoments, pooling_scatter
+from prmljax.distributions.multivariate.factored import as_factor
+from prmljax.distributions.multivariate.multivariate_normal import MultivariateNormal
+from prmljax.distributions.multivariate.multivariate_student_t import MultivariateStudentT
+from prmljax.distributions.multivariate.normal_wishart import (
+    MeanAndMatrix,
+    NormalInverseWishart,
+    NormalWishart,
+)
+from prmljax.distributions.multivariate.wishart import InverseWishart, MatrixFamily, Wishart
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    divide,
+    epsilon,
+    log_growth,
+    mask_invalid,
+    sqrt,
+    trailing,
+)
+from prmljax.numerics.linalg import matrices
+from prmljax.numerics.reductions.compensated import Total
 
 
 class VectorModel(ConjugateModel[P, VectorMoments]):
@@ -36,14 +50,20 @@ class VectorModel(ConjugateModel[P, VectorMoments]):
     def _event_shape(self) -> Shape:
         return (self._dim,)
 
-    def _require_size(self, name: str, size: int) -> None:
-        if size != self._dim:
-            raise ValueError(f"{name} has dimension {size}, but the prior has {self._dim}")
+    def _start(self, prior: P, **known: Numbers) -> None:
+        super()._start(prior, **known)
+        for name in known:
+            if (size := getattr(self, name).shape[-1]) != self._dim:
+                name = name.replace("_factor", "covariance")
+                raise ValueError(f"{name} has dimension {size}, but the prior has {self._dim}")
 
     def _fitted(self, loc: Array, factor: Array) -> MultivariateNormal:
-        return spoil(self.count > 0, MultivariateNormal._of(loc=loc, scale_tril=factor))
+        return mask_invalid(
+            self.count > 0, assemble(MultivariateNormal, loc=loc, scale_tril=factor)
+        )
 
 
+@register("MultivariateNormalMeanModel")
 @final
 class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
     """Gaussian vectors of known `covariance`, with a MultivariateNormal prior on their mean.
@@ -59,8 +79,7 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
 
     def __init__(self, prior: MultivariateNormal, covariance: Numbers) -> None:
         self._check_prior(prior)
-        self._start(prior, _factor=as_factor("covariance", covariance, prior._dtype))
-        self._require_size("covariance", self._factor.shape[-1])
+        self._start(prior, _factor=as_factor("covariance", covariance, dtype_of(prior)))
 
     @classmethod
     def noninformative(cls, covariance: Numbers) -> Self:
@@ -75,8 +94,9 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
     def _conditioned(self) -> tuple[Array, Array, Array, Array]:
         """√N times the data's mean is one observation of √N μ, which also holds at N = 0."""
         root, prior = sqrt(self.count), self._prior
+        own = jnp.tril(prior.scale_tril)
         seen, gain, factor = matrices.condition_factors(
-            trailing(root, 2) * prior._factor, jnp.tril(self._factor), prior._factor
+            trailing(root, 2) * own, jnp.tril(self._factor), own
         )
         z = matrices.solve(seen, root[..., None] * self._stats.offset_from(prior.loc))
         return z, seen, gain, factor
@@ -87,14 +107,14 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
             return self._fitted(self._stats.mean.value, factor)
         z, _, gain, factor = self._conditioned()
         loc = self._prior.loc + matrices.matvec(gain, z)
-        return self._or_prior(MultivariateNormal._of(loc=loc, scale_tril=factor))
+        return self._or_prior(assemble(MultivariateNormal, loc=loc, scale_tril=factor))
 
     @guarded
     def predictive(self) -> MultivariateNormal:
         """The distribution of the next observation."""
         posterior = self.posterior()
-        both = jnp.concatenate([posterior._factor, jnp.tril(self._factor)], -1)
-        return posterior._replace(scale_tril=matrices.triangularize(both))
+        both = jnp.concatenate([jnp.tril(posterior.scale_tril), jnp.tril(self._factor)], -1)
+        return replace(posterior, scale_tril=matrices.triangularize(both))
 
     @guarded
     def mle(self) -> MultivariateNormal:
@@ -107,6 +127,17 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
         noise = matrices.half_log_det(self._factor)
         value = noise - matrices.half_log_det(seen) - self.count * (noise + self._dim * LOG_2PI / 2)
         return jnp.where(self.count == 0, 0, value - misfit / 2)
+
+    def _saved_parts(self) -> dict[str, Any]:
+        return {k.replace("factor", "scale_tril"): x for k, x in super()._saved_parts().items()}
+
+    @classmethod
+    def _from_saved(cls, parts: dict[str, Any]) -> Self:
+        return super()._from_saved({k.replace("scale_tril", "factor"): x for k, x in parts.items()})
+
+    @classmethod
+    def _improper_prior(cls, parts: dict[str, Any]) -> Any:
+        return cls.noninformative(matrices.identity_like(parts["factor"]))._prior
 
 
 class ScatterModel(VectorModel[P]):
@@ -122,35 +153,31 @@ class ScatterModel(VectorModel[P]):
     def _updated(self) -> tuple[Array, Array]:
         """The posterior's degrees of freedom, and the factor of its scatter."""
         prior, scatter = self._matrix_prior(), self._scatter()
-        scatter = scatter if self._improper else scatter + 2 * prior._rate()
+        scatter = scatter if self._improper else scatter + prior._scatter()
         factor, df = matrices.cholesky(scatter), prior.df + self.count
         # A pivot at the level of rounding means collinear data, not a small variance.
         floor = 4 * self._dim * epsilon(df) * matrices.diagonal(scatter)
         ok = (matrices.diagonal(factor) ** 2 > floor).all(-1) & (df > self._dim - 1)
-        return spoil(ok, (df, factor))
+        return mask_invalid(ok, (df, factor))
 
     def _matrix_posterior(self) -> Any:
         prior, (df, factor) = self._matrix_prior(), self._updated()
-        factor = matrices.inverse_factor(factor) if prior._power == 1 else factor
-        return prior._of(df=df, scale_tril=factor)
+        factor = matrices.inverse_factor(factor) if isinstance(prior, Wishart) else factor
+        return assemble(type(prior), df=df, scale_tril=factor)
 
     def _student(self, loc: Array, inflation: Array | float) -> MultivariateStudentT:
         df, factor = self._updated()
         df -= self._dim - 1
         factor *= trailing(jnp.sqrt(divide(inflation, df)), 2)
-        return spoil(df > 0, MultivariateStudentT._of(df=df, loc=loc, scale_tril=factor))
+        return mask_invalid(
+            df > 0, assemble(MultivariateStudentT, df=df, loc=loc, scale_tril=factor)
+        )
 
     def _fitted_scatter(self, loc: Array, scatter: Array) -> MultivariateNormal:
         return self._fitted(loc, matrices.cholesky(divide(scatter, trailing(self.count, 2))))
 
     def _log_evidence(self) -> Array:
-        prior, scatter = self._matrix_prior(), self._scatter()
-        if prior._power == 1:
-            relative = matrices.matmul(prior._factor.mT, matrices.matmul(scatter, prior._factor))
-        else:
-            relative = matrices.whiten_matrix(prior._factor, scatter)
-        volume = prior._power * self.count * prior._half_log_det()
-        return wishart.log_evidence(prior.df, self.count, relative) + volume
+        return self._matrix_prior()._gaussian_evidence(self.count, self._scatter())
 
 
 class KnownMeanModel(ScatterModel[P]):
@@ -158,7 +185,6 @@ class KnownMeanModel(ScatterModel[P]):
 
     def __init__(self, prior: P, loc: Numbers) -> None:
         self._start(prior, loc=loc)
-        self._require_size("loc", self.loc.shape[-1])
 
     @classmethod
     def noninformative(cls, loc: Numbers) -> Self:
@@ -187,8 +213,9 @@ class KnownMeanModel(ScatterModel[P]):
         return self._fitted_scatter(self.loc, self._scatter())
 
 
+@register("MultivariateNormalPrecisionModel")
 @final
-class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart], init=False):
+class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart]):
     """Gaussian vectors of known mean `loc`, with a Wishart prior on their precision.
 
     >>> model = pj.MultivariateNormalPrecisionModel(pj.Wishart(3.0, jnp.eye(2)), loc=[0.0, 0.0])
@@ -200,8 +227,9 @@ class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart], init=False):
     _unknown: ClassVar = "precision"
 
 
+@register("MultivariateNormalCovarianceModel")
 @final
-class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart], init=False):
+class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart]):
     """Gaussian vectors of known mean `loc`, with an inverse Wishart prior on their covariance.
 
     >>> model = pj.MultivariateNormalCovarianceModel.noninformative(loc=[0.0, 0.0])
@@ -214,6 +242,7 @@ class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart], init=Fal
     _unknown: ClassVar = "variance"
 
 
+@register("MultivariateNormalModel")
 @final
 class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
     """Gaussian vectors, with a NormalWishart or a NormalInverseWishart prior.
@@ -238,7 +267,7 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
         return cls(prior)._with_improper(count=0, df=-1)
 
     def _matrix_prior(self) -> MatrixFamily:
-        return self._prior._matrix()
+        return self._prior._matrix_marginal()
 
     def _scatter(self) -> Array:
         offset = self._stats.offset_from(self._prior.loc)
@@ -253,8 +282,8 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
 
     def _posterior(self) -> MeanAndMatrix:
         loc, count = self._pooled()
-        matrix = self._matrix_posterior()._fields()
-        return self._or_prior(self._prior._of(loc=loc, count=count, **matrix))
+        matrix = fields_of(self._matrix_posterior())
+        return self._or_prior(assemble(type(self._prior), loc=loc, count=count, **matrix))
 
     @guarded
     def predictive(self) -> MultivariateStudentT:
@@ -268,3 +297,7 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
 
     def _log_evidence(self) -> Array:
         return super()._log_evidence() - self._dim * log_growth(self._prior.count, self.count) / 2
+
+    @classmethod
+    def _improper_prior(cls, parts: dict[str, Any]) -> Any:
+        return cls.noninformative(parts["mean"].shape[-1])._prior

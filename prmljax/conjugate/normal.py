@@ -8,18 +8,20 @@ from jax import Array
 
 from prmljax.conjugate.model import ConjugateModel, OneParameterModel, P
 from prmljax.core.batched import guarded, parameter
-from prmljax.core.constraints import positive, real
-from prmljax.core.inputs import Numbers, as_floats
-from prmljax.core.rows import Schema
-from prmljax.core.statistics import Moments, pooled_mean
-from prmljax.distributions.gamma import Gamma
-from prmljax.distributions.inverse_gamma import InverseGamma
-from prmljax.distributions.normal import Normal
-from prmljax.distributions.normal_gamma import NormalGamma
-from prmljax.distributions.student_t import StudentT
-from prmljax.numerics.compensated import Total
+from prmljax.core.registry import register
+from prmljax.data.constraints import positive, real
+from prmljax.data.inputs import Numbers, as_floats
+from prmljax.data.pytree import assemble, replace
+from prmljax.data.rows import Schema
+from prmljax.data.statistics import Moments, pooled_mean
+from prmljax.distributions.continuous.gamma import Gamma
+from prmljax.distributions.continuous.inverse_gamma import InverseGamma
+from prmljax.distributions.continuous.normal import Normal
+from prmljax.distributions.continuous.student_t import StudentT
+from prmljax.distributions.multivariate.normal_gamma import NormalGamma
 from prmljax.numerics.elementary import LOG_2PI, divide, log_growth, nan_unless, share, sqrt
-from prmljax.numerics.evidence import log_gamma_moment
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.special.evidence import log_gamma_moment
 
 
 class GaussianModel(ConjugateModel[P, Moments]):
@@ -35,7 +37,7 @@ class GaussianModel(ConjugateModel[P, Moments]):
 
     def _fitted(self, loc: Array, scale: Array) -> Normal:
         seen = self.count > 0
-        return Normal._of(loc=nan_unless(seen, loc), scale=nan_unless(seen, scale))
+        return assemble(Normal, loc=nan_unless(seen, loc), scale=nan_unless(seen, scale))
 
     def _spread_evidence(self, a: Array, b: Array, scatter: Array) -> Array:
         """The evidence of a scatter about a known mean, under a Gam(a, b) on the precision."""
@@ -47,6 +49,7 @@ def _unit(known: Numbers, name: str) -> Array:
     return jnp.ones((), as_floats({name: known})[0].dtype)
 
 
+@register("NormalMeanModel")
 @final
 class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments]):
     """Gaussian data of known standard deviation `scale`, with a Normal prior on their mean.
@@ -76,7 +79,9 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
     def _posterior(self) -> Normal:
         count = self._prior_count()
         scale = divide(self.scale, sqrt(count + self.count))
-        return self._or_prior(Normal._of(loc=self._pool(self._prior.loc, count)[0], scale=scale))
+        return self._or_prior(
+            assemble(Normal, loc=self._pool(self._prior.loc, count)[0], scale=scale)
+        )
 
     def _halving_count(self, posterior: Normal) -> Array:
         return self._prior_count() + self.count
@@ -85,7 +90,7 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
     def predictive(self) -> Normal:
         """The distribution of the next observation."""
         posterior = self.posterior()
-        return Normal._of(loc=posterior.loc, scale=jnp.hypot(posterior.scale, self.scale))
+        return assemble(Normal, loc=posterior.loc, scale=jnp.hypot(posterior.scale, self.scale))
 
     @guarded
     def mle(self) -> Normal:
@@ -115,13 +120,14 @@ class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
 
     def _updated(self) -> Gamma:
         a, b = self._gamma()
-        return Gamma._of(concentration=a + self.count / 2, rate=b + self._scatter() / 2)
+        return assemble(Gamma, concentration=a + self.count / 2, rate=b + self._scatter() / 2)
 
     @guarded
     def predictive(self) -> StudentT:
         """The distribution of the next observation (PRML 2.158)."""
         gamma, proper = self._updated(), self.is_proper()
-        return StudentT._of(
+        return assemble(
+            StudentT,
             df=nan_unless(proper, 2 * gamma.concentration),
             loc=nan_unless(proper, self.loc),
             scale=gamma.mean**-0.5,
@@ -135,8 +141,9 @@ class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
         return self._spread_evidence(*self._gamma(), self._scatter())
 
 
+@register("NormalPrecisionModel")
 @final
-class NormalPrecisionModel(SpreadModel[Gamma], init=False):
+class NormalPrecisionModel(SpreadModel[Gamma]):
     """Gaussian data of known mean `loc`, with a Gamma prior on their precision.
 
     >>> pj.NormalPrecisionModel(pj.Gamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
@@ -161,8 +168,9 @@ class NormalPrecisionModel(SpreadModel[Gamma], init=False):
         return 2 * (posterior.concentration + 1)
 
 
+@register("NormalVarianceModel")
 @final
-class NormalVarianceModel(SpreadModel[InverseGamma], init=False):
+class NormalVarianceModel(SpreadModel[InverseGamma]):
     """Gaussian data of known mean `loc`, with an inverse Gamma prior on their variance.
 
     >>> pj.NormalVarianceModel(pj.InverseGamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
@@ -182,12 +190,13 @@ class NormalVarianceModel(SpreadModel[InverseGamma], init=False):
 
     def _posterior(self) -> InverseGamma:
         gamma = self._updated()
-        return InverseGamma._of(concentration=gamma.concentration, scale=gamma.rate)
+        return assemble(InverseGamma, concentration=gamma.concentration, scale=gamma.rate)
 
     def _halving_count(self, posterior: InverseGamma) -> Array:
         return 2 * (posterior.concentration - 1)
 
 
+@register("NormalModel")
 @final
 class NormalModel(GaussianModel[NormalGamma]):
     """Gaussian data, with a Normal-Gamma prior on their mean and precision.
@@ -211,7 +220,8 @@ class NormalModel(GaussianModel[NormalGamma]):
     def _posterior(self) -> NormalGamma:
         prior = self._prior
         loc, scatter = self._pool(prior.loc, prior.count)
-        return NormalGamma._of(
+        return assemble(
+            NormalGamma,
             loc=loc,
             count=prior.count + self.count,
             concentration=prior.concentration + self.count / 2,
@@ -223,7 +233,7 @@ class NormalModel(GaussianModel[NormalGamma]):
         """The distribution of the next observation."""
         posterior = self.posterior()
         mean = posterior.mean_marginal()
-        return mean._replace(scale=mean.scale * jnp.sqrt(posterior.count + 1))
+        return replace(mean, scale=mean.scale * jnp.sqrt(posterior.count + 1))
 
     @guarded
     def mle(self) -> Normal:

@@ -5,19 +5,22 @@ from typing import ClassVar, Self, final
 from jax import Array
 
 from prmljax.conjugate.model import OneParameterModel
-from prmljax.core.batched import guarded
-from prmljax.core.constraints import count, nonnegative, positive
-from prmljax.core.inputs import Numbers, parameters
-from prmljax.core.rows import Schema
-from prmljax.core.statistics import PoissonCounts
-from prmljax.distributions.gamma import Gamma
-from prmljax.distributions.negative_binomial import NegativeBinomial
-from prmljax.distributions.poisson import Poisson
+from prmljax.core.batched import astype, dtype_of, from_params, guarded
+from prmljax.core.registry import register
+from prmljax.data.constraints import count, nonnegative, positive
+from prmljax.data.inputs import Numbers, parameters
+from prmljax.data.pytree import assemble
+from prmljax.data.rows import Schema
+from prmljax.data.statistics import PoissonCounts
+from prmljax.distributions.continuous.gamma import Gamma
+from prmljax.distributions.discrete.negative_binomial import NegativeBinomial
+from prmljax.distributions.discrete.poisson import Poisson
 from prmljax.numerics.elementary import divide
-from prmljax.numerics.evidence import gamma_penalty
-from prmljax.numerics.members import elementwise
+from prmljax.numerics.reductions.members import elementwise
+from prmljax.numerics.special.evidence import gamma_penalty
 
 
+@register("PoissonModel")
 @final
 class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
     """Counts with mean rate × `exposure`, and a Gamma prior on the rate.
@@ -63,21 +66,23 @@ class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
 
     def predictive(self, exposure: Numbers = 1) -> NegativeBinomial:
         """The distribution of the count over a further positive `exposure`."""
-        (span,) = parameters(self._dtype, exposure=(exposure, positive))
-        gamma = self._astype(span.dtype).posterior()
+        (span,) = parameters(dtype_of(self), exposure=(exposure, positive))
+        gamma = astype(self, span.dtype).posterior()
         rate = elementwise(divide, gamma.rate, span)
-        return NegativeBinomial._unchecked(concentration=gamma.concentration, rate=rate)
+        return from_params(NegativeBinomial, concentration=gamma.concentration, rate=rate)
 
     def _counts(self) -> tuple[Array, Array]:
         return self._stats.events.value, self._stats.exposure.value
 
     @guarded
     def mle(self) -> Poisson:
-        return Poisson._of(rate=divide(*self._counts()))
+        return assemble(Poisson, rate=divide(*self._counts()))
 
     def _posterior(self) -> Gamma:
         (events, exposure), prior = self._counts(), self._prior
-        return Gamma._of(concentration=prior.concentration + events, rate=prior.rate + exposure)
+        return assemble(
+            Gamma, concentration=prior.concentration + events, rate=prior.rate + exposure
+        )
 
     def _halving_count(self, posterior: Gamma) -> Array:
         return posterior.rate

@@ -1,1 +1,1 @@
-"""What every public object shares: pytrees, input checks, base classes and statistics."""
+"""The base classes of distributions, with what they all get: checks, fits and saved names."""

@@ -1,11 +1,10 @@
 """Objects whose every leaf is (*batch, *its own event): indexing, broadcasting and validity."""
 
 import abc
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,30 +12,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.constraints import Constraint
-from prmljax.core.inputs import Numbers, Shape, as_shape, cast, common_shape, is_traced, parameters
-from prmljax.core.pytree import Pytree
-from prmljax.numerics.elementary import nan_unless, trailing
-from prmljax.numerics.members import Operand, map_members
-from prmljax.numerics.padding import Placement, spread, stored
+from prmljax.core.registry import check_parts, is_builtin
+from prmljax.data.constraints import Constraint
+from prmljax.data.inputs import Numbers, Shape, as_shape, cast, common_shape, is_traced, parameters
+from prmljax.data.pytree import (
+    Pytree,
+    assemble,
+    field_metadata,
+    field_names,
+    fields_of,
+    static_names,
+)
+from prmljax.numerics.elementary import mask_invalid
+from prmljax.numerics.reductions.members import Operand, map_members
+from prmljax.numerics.reductions.padding import Placement, spread, stored
+from prmljax.numerics.special.bijections import Bijection
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Batched")
 
 
 def parameter(constraint: Constraint) -> Any:
-    """Declare a field that holds a parameter, and the set that it must lie in."""
+    """Declare a field that holds a parameter, and the set of `pj.constraints` that it lies in.
+
+    The class's constructor then converts, checks and broadcasts it, and fits keep it in that set.
+    """
+    if not isinstance(constraint, Constraint):
+        raise TypeError(f"parameter takes one of pj.constraints, not {constraint!r}")
     return eqx.field(metadata={"constraint": constraint})
-
-
-def spoil(ok: Array, tree: T) -> T:
-    """NaN, or −1 for integers, where not `ok`. `ok` covers the leading axes of every leaf."""
-
-    def leaf(x: Array) -> Array:
-        mask = trailing(ok, x.ndim - ok.ndim)
-        return nan_unless(mask, x) if x.dtype.kind == "f" else jnp.where(mask, x, -1)
-
-    return jax.tree.map(leaf, tree)
 
 
 def guarded(method: Callable[[B], T]) -> Callable[[B], T]:
@@ -46,17 +49,35 @@ def guarded(method: Callable[[B], T]) -> Callable[[B], T]:
     @functools.wraps(method)
     def kernel(self: B) -> T:
         ok = self._valid()
-        return spoil(ok, method(self._spoiled(ok)))
+        return mask_invalid(ok, method(self._masked(ok)))
 
     @functools.wraps(method)
     def run(self: B) -> T:
-        return self._each_member(kernel, light=True)
+        declared = self._constraints() or is_builtin(type(self))  # or it may hold anything
+        return each_member(self, kernel, light=True) if declared else method(self)
 
     return run
 
 
 class Batched(Pytree):
     """A batch of distributions or models."""
+
+    _aliases: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Other keywords that set a field, and so name it in `frozen`. With "", paths may skip it."""
+    _fixed: ClassVar[tuple[str, ...]] = ()
+    """Fields that hold floats which no optimiser may move."""
+    _held: ClassVar[tuple[str, ...]] = ()
+    """Fields that a base class fills itself."""
+
+    def __check_init__(self) -> None:
+        """Equinox calls this after any constructor. This library's own call `_store` instead."""
+        if not is_builtin(type(self)) and (declared := self._constraints()):
+            self._store(**{name: getattr(self, name) for name in declared})
+            for name in set(fields_of(self)) - {*declared, *static_names(type(self)), *self._held}:
+                raise TypeError(
+                    f"the field {name} of {type(self).__name__} must be an `extend.parameter`, "
+                    "or `equinox.field(static=True)`"
+                )
 
     @property
     @abc.abstractmethod
@@ -66,8 +87,7 @@ class Batched(Pytree):
     @classmethod
     @functools.cache
     def _constraints(cls) -> dict[str, Constraint]:
-        fields = dataclasses.fields(cls)
-        return {f.name: f.metadata["constraint"] for f in fields if "constraint" in f.metadata}
+        return field_metadata(cls, "constraint")
 
     def _store(self, **values: Numbers) -> None:
         """Check, broadcast and set declared parameters. Those not given are None."""
@@ -77,17 +97,23 @@ class Batched(Pytree):
         for name in declared:
             object.__setattr__(self, name, checked.get(name))
 
+    def _bijection(self, name: str) -> Bijection | None:
+        """The map from the real line onto a declared parameter. None if that is never free."""
+        return self._constraints()[name]._bijection
+
+    @property
+    def _loc_scale(self) -> Array | None:
+        """For a class with a `loc`, the distance over which each of its entries matters."""
+        return None
+
+    def _saved_parts(self) -> dict[str, Any]:
+        """What a file holds. The names are the format, so none is ever changed or removed."""
+        return {name.lstrip("_"): x for name, x in fields_of(self).items() if x is not None}
+
     @classmethod
-    def _unchecked(cls, **fields: Array) -> Self:
-        """Build from computed parameters, which are broadcast. A bad one gives NaN on use."""
-        ranks = {name: constraint.ndim for name, constraint in cls._constraints().items()}
-        cuts = {name: x.ndim - ranks[name] for name, x in fields.items()}
-        batch = common_shape(
-            **{name.lstrip("_"): x.shape[: cuts[name]] for name, x in fields.items()}
-        )
-        return cls._of(
-            **{name: stored(x, batch + x.shape[cuts[name] :]) for name, x in fields.items()}
-        )
+    def _from_saved(cls, parts: dict[str, Any]) -> Self:
+        check_parts(cls, parts, [name.lstrip("_") for name in field_names(cls)])
+        return from_keywords(cls, parts)
 
     def _is_separable(self) -> bool:
         """Whether the members can be cut apart. A user's own fields may have any shapes."""
@@ -106,18 +132,6 @@ class Batched(Pytree):
         """The work for one value, as for `map_members`."""
         return 1
 
-    def _each_member(
-        self, kernel: Callable[..., T], *others: Operand, cost: int = 1, light: bool = False
-    ) -> T:
-        """`map_members` of `kernel(self, *others)`. Other `Batched` objects may be among them."""
-        operands = [(self, self.batch_shape), *others]
-        operands = [(x._padded() if isinstance(x, Batched) else x, own) for x, own in operands]
-
-        def separable() -> bool:
-            return all(x._is_separable() for x, own in operands if own and isinstance(x, Batched))
-
-        return map_members(kernel, *operands, cost=cost * self._cost, light=light, given=separable)
-
     def _valid(self) -> Array:
         """Which members have good parameters. Optimisers and `tree.map` bypass constructors."""
         ok = jnp.ones(self.batch_shape, bool)
@@ -126,18 +140,8 @@ class Batched(Pytree):
                 ok &= constraint.contains(getattr(self, name))
         return ok
 
-    def _spoiled(self, ok: Array) -> Self:
-        return spoil(ok, self)
-
-    @property
-    def _dtype(self) -> np.dtype:
-        first = jax.tree.leaves(self)[0]
-        if isinstance(first, Array) and first.dtype == np.float32 and not first.weak_type:
-            return first.dtype
-        return jnp.result_type(first, float)
-
-    def _astype(self, dtype: np.dtype) -> Self:
-        return self if dtype == self._dtype else jax.tree.map(lambda x: cast(x, dtype), self)
+    def _masked(self, ok: Array) -> Self:
+        return mask_invalid(ok, self)
 
     def broadcast_to(self, shape: int | Shape) -> Self:
         """The same object, repeated over a larger batch."""
@@ -185,7 +189,7 @@ class Batched(Pytree):
 
     def _shown(self) -> dict[str, Any]:
         """The stored fields, in the order of the constructor's arguments."""
-        held = {name.lstrip("_"): x for name, x in self._fields().items() if x is not None}
+        held = Batched._saved_parts(self)
         order = inspect.signature(type(self).__init__).parameters
         return {name: held[name] for name in order if name in held} | held
 
@@ -197,3 +201,53 @@ class Batched(Pytree):
 
         listed = ", ".join(f"{name}={show(x)}" for name, x in self._shown().items())
         return f"{type(self).__name__}({listed})"
+
+
+def from_params(cls: type[B], /, **fields: Array) -> B:
+    """Build from computed parameters, which are broadcast. A bad one gives NaN on use."""
+    ranks = {name: constraint.ndim for name, constraint in cls._constraints().items()}
+    cuts = {name: x.ndim - ranks[name] for name, x in fields.items()}
+    batch = common_shape(**{name.lstrip("_"): x.shape[: cuts[name]] for name, x in fields.items()})
+    return assemble(
+        cls, **{name: stored(x, batch + x.shape[cuts[name] :]) for name, x in fields.items()}
+    )
+
+
+def dtype_of(obj: Batched) -> np.dtype:
+    first = jax.tree.leaves(obj)[0]
+    if isinstance(first, Array) and first.dtype == np.float32 and not first.weak_type:
+        return first.dtype
+    return jnp.result_type(first, float)
+
+
+def astype(obj: B, dtype: np.dtype) -> B:
+    return obj if dtype == dtype_of(obj) else jax.tree.map(lambda x: cast(x, dtype), obj)
+
+
+def each_member(
+    obj: Batched, kernel: Callable[..., T], *others: Operand, cost: int = 1, light: bool = False
+) -> T:
+    """`map_members` of `kernel(obj, *others)`. Other `Batched` objects may be among them."""
+    operands = [(obj, obj.batch_shape), *others]
+    operands = [(x._padded() if isinstance(x, Batched) else x, own) for x, own in operands]
+
+    def separable() -> bool:
+        return all(x._is_separable() for x, own in operands if own and isinstance(x, Batched))
+
+    return map_members(kernel, *operands, cost=cost * obj._cost, light=light, given=separable)
+
+
+def from_keywords(cls: type[B], given: dict[str, Any]) -> B:
+    """This library's constructors take their fields as keywords. A user's may take anything."""
+    if is_builtin(cls):
+        return cls(**given)
+    fields = {k: given.get(k.lstrip("_"), getattr(cls, k, None)) for k in field_names(cls)}
+    new = assemble(cls, **fields)
+    Batched.__check_init__(new)
+    return new
+
+
+def keywords_of(cls: type[Batched], field: str) -> set[str]:
+    """The names that a field goes by."""
+    others = cls._aliases.get(field, ())
+    return {field.lstrip("_"), *(name for name in others if not name or hasattr(cls, name))}

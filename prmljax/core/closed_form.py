@@ -3,28 +3,40 @@
 import abc
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded
-from prmljax.core.distribution import Distribution, on_support
-from prmljax.core.exponential_family import Arrays, ExponentialFamily
-from prmljax.core.flatten import jacobian
-from prmljax.core.inputs import Numbers, Shape
+from prmljax.core.density import at_value, on_support, read_value
+from prmljax.core.distribution import Distribution
+from prmljax.core.exponential_family import (
+    ExponentialFamily,
+    broadcast_tuple,
+    flat_natural,
+    layout_of,
+    read_tuple,
+    rebuilt,
+)
+from prmljax.data.inputs import Arrays, Numbers, Shape
 from prmljax.numerics.elementary import nan_unless
-from prmljax.numerics.matrices import matmul, symmetric
+from prmljax.numerics.linalg.derivatives import jacobian
+from prmljax.numerics.linalg.matrices import matmul, symmetric
 
 
 class ClosedFormFamily(ExponentialFamily):
-    """A family states its formulas in the private methods, for clean arrays of one batch shape."""
+    """A family states its formulas in the private methods, for clean arrays of one batch shape.
+
+    The defaults are for u(x) = (x,) and h(x) = 1.
+    """
 
     # The parameters are declared fields, so shapes and validity need no detour through A(η).
-    batch_shape = Distribution.batch_shape
     event_shape = Distribution.event_shape
     _valid = Distribution._valid
-    _spoiled = Distribution._spoiled
+    _example: ClassVar[tuple]
+    """Arguments for the member that `python -m prmljax` checks."""
 
     @abc.abstractmethod
     def _natural(self) -> Arrays: ...
@@ -32,17 +44,17 @@ class ClosedFormFamily(ExponentialFamily):
     @abc.abstractmethod
     def _from_natural(self, *eta: Any, **_: Any) -> Self: ...
 
-    @abc.abstractmethod
-    def _expected_stats(self) -> Arrays: ...
+    def _expected_stats(self) -> Arrays:
+        return (self.mean,)
 
     @abc.abstractmethod
     def _from_mean(self, *mu: Any, **_: Any) -> Self: ...
 
-    @abc.abstractmethod
-    def _stats(self, x: Any) -> Arrays: ...
+    def _stats(self, x: Any) -> Arrays:
+        return (x,)
 
-    @abc.abstractmethod
-    def _log_base(self, x: Any) -> Array: ...
+    def _log_base(self, x: Any) -> Array:
+        return jnp.zeros_like(x)
 
     @abc.abstractmethod
     def _log_normalizer(self, *eta: Any, **_: Any) -> Array:
@@ -62,32 +74,32 @@ class ClosedFormFamily(ExponentialFamily):
 
     def with_natural_params(self, eta: Any) -> Self:
         """The same family, with the same fixed parameters, at another η."""
-        return self._rebuilt(type(self)._from_natural, "eta", eta, "the natural parameters of")
+        return rebuilt(self, type(self)._from_natural, "eta", eta, "the natural parameters of")
 
     def sufficient_stats(self, x: Numbers) -> Arrays:
         """u(x)."""
-        return _stats(*self._with_value(x))
+        return _stats(*read_value(self, x))
 
     def log_base_measure(self, x: Numbers) -> Array:
         """ln h(x): −inf off the support."""
-        d, x = self._with_value(x)
-        return d._at(partial(on_support, type(self)._log_base), x, light=True)
+        d, x = read_value(self, x)
+        return at_value(d, partial(on_support, type(self)._log_base), x, light=True)
 
     def log_normalizer(self, eta: Any) -> Array:
         """A(η) = −ln g(η), or NaN where that is not finite. Its gradient is E[u(x)]."""
-        return _log_normalizer(*self._with_tuple("eta", eta))
+        return _log_normalizer(*read_tuple(self, "eta", eta))
 
     def _fisher_through(self, centred: Self, to_centred: Callable[..., Arrays]) -> Array:
         """The Fisher information from that of a centred copy, whose η is linear in ours.
 
         Far from the origin, η holds the spread only as a small difference of large numbers.
         """
-        layout = self._layout()
+        layout = layout_of(self)
 
         def linear(eta: Array) -> Array:
             return layout.flatten(to_centred(*layout.unflatten(eta)))
 
-        change = jacobian(linear, self._flat_natural())[1]
+        change = jacobian(linear, flat_natural(self))[1]
         return symmetric(matmul(change.mT, matmul(ExponentialFamily._fisher(centred), change)))
 
 
@@ -98,6 +110,6 @@ def _stats(d: ClosedFormFamily, x: Any) -> Arrays:
 
 @jax.jit(static_argnums=2)
 def _log_normalizer(d: ClosedFormFamily, eta: list[Array], shape: Shape) -> Array:
-    eta = d._spread(eta, shape)
+    eta = broadcast_tuple(d, eta, shape)
     ok = d._from_natural(*eta)._valid()
     return nan_unless(ok, d._log_normalizer(*eta))

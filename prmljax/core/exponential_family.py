@@ -3,20 +3,22 @@
 import abc
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from prmljax.core.batched import astype, dtype_of, each_member
 from prmljax.core.distribution import Distribution
-from prmljax.core.flatten import Layout, gradient_and_hessian
-from prmljax.core.inputs import Numbers, Shape, as_floats, evaluate, is_traced
-from prmljax.numerics.convex import invert_gradient
+from prmljax.core.flatten import Layout
+from prmljax.data.inputs import Arrays, Numbers, Shape, as_floats, batch_of, evaluate, is_traced
 from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.linalg.derivatives import gradient_and_hessian
+from prmljax.numerics.solvers.convex import invert_gradient
 
-Arrays = tuple[Array, ...]
+E = TypeVar("E", bound="ExponentialFamily")
 
 
 class ExponentialFamily(Distribution):
@@ -25,9 +27,9 @@ class ExponentialFamily(Distribution):
     η, u(x) and E[u(x)] are tuples of arrays of one structure, even of length 1. A square matrix
     among them is taken to be symmetric.
 
-    To define a family, give its fields, a `support` from `pj.constraints`, and the five abstract
-    members, written for batches. The density, both mean maps, the Fisher information and the KL
-    divergence follow from those.
+    To define a family, give its `extend.parameter` fields, a `support` from `pj.constraints`, and
+    the five abstract members, written for batches. The density, both mean maps, the Fisher
+    information, the KL divergence and `fit` follow from those.
     """
 
     @property
@@ -53,13 +55,17 @@ class ExponentialFamily(Distribution):
 
     @property
     def batch_shape(self) -> Shape:
+        if self._constraints():
+            return super().batch_shape
         return jax.eval_shape(_own_normalizer, self).shape
 
     @property
     def event_shape(self) -> Any:
         """The shape of one value. By default, that of the first part of η of the support's rank."""
         rank = self.support.ndim
-        fitting = [event for event in self._layout().events if len(event) == rank] if rank else [()]
+        fitting = (
+            [event for event in layout_of(self).events if len(event) == rank] if rank else [()]
+        )
         if not fitting:
             raise NotImplementedError(f"{type(self).__name__} must define event_shape")
         return fitting[0]
@@ -71,7 +77,7 @@ class ExponentialFamily(Distribution):
 
     def with_mean_params(self, mu: Any) -> Self:
         """The member of the same family whose E[u(x)] is `mu`."""
-        return self._rebuilt(type(self)._from_mean, "mu", mu, "E[u(x)] under")
+        return rebuilt(self, type(self)._from_mean, "mu", mu, "E[u(x)] under")
 
     def fisher_information(self) -> Array:
         """∇²A(η) = cov[u(x)] over the flattened η, (*batch, P, P).
@@ -81,89 +87,40 @@ class ExponentialFamily(Distribution):
         """
         return _fisher_information(self)
 
-    def _layout(self) -> Layout:
-        rank = len(self.batch_shape)
-        return Layout(tuple(part.shape[rank:] for part in jax.eval_shape(_natural, self)))
-
-    def _flat_natural(self) -> Array:
-        return self._layout().flatten(_natural(self))
-
-    def _flat_normalizer(self, eta: Array) -> Array:
-        return self.log_normalizer(self._layout().unflatten(eta))
-
-    def _dot(self, eta: Sequence[Array], u: Sequence[Array]) -> Array:
-        axes = (tuple(range(-len(event), 0)) for event in self._layout().events)
-        first, *rest = ((x * y).sum(a) for x, y, a in zip(eta, u, axes, strict=True))
-        return sum(rest, first)
-
     def _valid(self) -> Array:
-        return jnp.isfinite(_own_normalizer(self))
+        return super()._valid() & jnp.isfinite(_own_normalizer(self))
 
-    def _spoiled(self, ok: Array) -> Self:
-        return self  # a user's fields need not have the batch's shape
+    def _masked(self, ok: Array) -> Self:
+        # Fields that are not declared as parameters need not have the batch's shape.
+        return super()._masked(ok) if self._constraints() else self
 
     def _log_prob(self, x: Any) -> Array:
-        exponent = self._dot(_natural(self), self.sufficient_stats(x))
+        exponent = natural_dot(self, _natural(self), self.sufficient_stats(x))
         return self.log_base_measure(x) + exponent - _own_normalizer(self)
 
     def _kl(self, other: Self) -> Array:
         step = [y - x for x, y in zip(_natural(self), _natural(other), strict=True)]
-        return _own_normalizer(other) - _own_normalizer(self) - self._dot(step, self.mean_params)
+        return (
+            _own_normalizer(other)
+            - _own_normalizer(self)
+            - natural_dot(self, step, self.mean_params)
+        )
 
     def _fisher(self) -> Array:
-        return gradient_and_hessian(self._flat_normalizer, self._flat_natural())[1]
+        return gradient_and_hessian(partial(flat_normalizer, self), flat_natural(self))[1]
 
     def _conjugate_log_normalizer(self, nu: Array, *chi: Any, **_: Any) -> Array | None:
         """ln ∫ exp(ν (ηᵀχ − A(η))) dη, if it has a closed form."""
         return None
 
     def _from_mean(self, *mu: Any, **_: Any) -> Self:
-        layout = self._layout()
+        layout = layout_of(self)
 
         def local(eta: Array, d: Self) -> tuple[Array, Array, Array]:
-            return d._flat_normalizer(eta), *gradient_and_hessian(d._flat_normalizer, eta)
+            return flat_normalizer(d, eta), *gradient_and_hessian(partial(flat_normalizer, d), eta)
 
-        eta = invert_gradient(local, self, layout.flatten(mu, dual=True), self._flat_natural())
+        eta = invert_gradient(local, self, layout.flatten(mu, dual=True), flat_natural(self))
         return self.with_natural_params(layout.unflatten(eta))
-
-    def _with_tuple(self, name: str, values: Any) -> tuple[Self, list[Any], Shape]:
-        """This family and an η or an E[u] in one dtype, and the batch shape of the latter."""
-        events = self._layout().events
-        if not isinstance(values, tuple | list) or len(values) != len(events):
-            raise ValueError(f"{name} of {type(self).__name__} is a tuple of length {len(events)}")
-        named = {f"{name}[{i}]": value for i, value in enumerate(values)}
-        arrays = as_floats(named, self._dtype)
-        shape = self._batch_of(dict(zip(named, arrays, strict=True)), events)
-        return self._astype(arrays[0].dtype), arrays, shape
-
-    def _spread(self, values: Sequence[Array], shape: Shape) -> list[Array]:
-        events = self._layout().events
-        return [jnp.broadcast_to(x, shape + e) for x, e in zip(values, events, strict=True)]
-
-    def _rebuilt(self, make: Callable[..., Self], name: str, values: Any, role: str) -> Self:
-        """`make(self, *values)`, after checks that name the first member that cannot be."""
-        d, arrays, shape = self._with_tuple(name, values)
-        events = d._layout().events
-
-        def run(d: Self, arrays: list) -> tuple[Any, Array]:
-            # Otherwise the result need not have the whole batch, in every field.
-            if not d._is_separable() or d.batch_shape not in ((), shape):
-                return _rebuild(make, d, *arrays)
-            operands = (
-                (x, x.shape[: x.ndim - len(e)]) for x, e in zip(arrays, events, strict=True)
-            )
-            return d._each_member(partial(_rebuild, make), *operands)
-
-        new, ok = evaluate(run, d, arrays)
-        if not is_traced(ok) and not np.asarray(ok).all():
-            index = tuple(map(int, np.unravel_index(np.asarray(ok).argmin(), ok.shape)))
-            parts = zip(arrays, events, strict=True)
-            shown = tuple(np.broadcast_to(x, ok.shape + e)[index].tolist() for x, e in parts)
-            raise ValueError(
-                f"{name} must be {role} some {type(self).__name__}, "
-                f"but {f'at index {index} ' * bool(index)}it is {shown}"
-            )
-        return new
 
 
 @jax.jit
@@ -171,7 +128,7 @@ def _natural(d: ExponentialFamily) -> Arrays:
     eta = d.natural_params
     if not isinstance(eta, tuple):
         raise TypeError(f"natural_params of {type(d).__name__} must be a tuple, even of length 1")
-    return tuple(jnp.asarray(part, d._dtype) for part in eta)
+    return tuple(jnp.asarray(part, dtype_of(d)) for part in eta)
 
 
 @jax.jit
@@ -181,20 +138,79 @@ def _own_normalizer(d: ExponentialFamily) -> Array:
 
 @jax.jit
 def _normalizer_gradient(d: ExponentialFamily) -> Arrays:
-    eta = tuple(d._spread(_natural(d), d.batch_shape))
+    eta = tuple(broadcast_tuple(d, _natural(d), d.batch_shape))
     return jax.grad(lambda eta: nan_unless(d._valid(), d.log_normalizer(eta)).sum())(eta)
 
 
 @jax.jit
 def _fisher_information(d: ExponentialFamily) -> Array:
     ok = d._valid()
-    return nan_unless(trailing(ok, 2), d._spoiled(ok)._fisher())
+    return nan_unless(trailing(ok, 2), d._masked(ok)._fisher())
 
 
 @jax.jit(static_argnums=0)
 def _rebuild(
     make: Callable[..., Distribution], d: ExponentialFamily, *values: Array
 ) -> tuple[Any, Array]:
-    new = make(d, *d._spread(values, d._with_tuple("", values)[2]))
+    new = make(d, *broadcast_tuple(d, values, read_tuple(d, "", values)[2]))
     ok = new._valid()
-    return new._spoiled(ok), ok
+    return new._masked(ok), ok
+
+
+def layout_of(d: ExponentialFamily) -> Layout:
+    rank = len(d.batch_shape)
+    return Layout(tuple(part.shape[rank:] for part in jax.eval_shape(_natural, d)))
+
+
+def flat_natural(d: ExponentialFamily) -> Array:
+    return layout_of(d).flatten(_natural(d))
+
+
+def flat_normalizer(d: ExponentialFamily, eta: Array) -> Array:
+    return d.log_normalizer(layout_of(d).unflatten(eta))
+
+
+def natural_dot(d: ExponentialFamily, eta: Sequence[Array], u: Sequence[Array]) -> Array:
+    axes = (tuple(range(-len(event), 0)) for event in layout_of(d).events)
+    first, *rest = ((x * y).sum(a) for x, y, a in zip(eta, u, axes, strict=True))
+    return sum(rest, first)
+
+
+def read_tuple(d: E, name: str, values: Any) -> tuple[E, list[Any], Shape]:
+    """The family and an η or an E[u] in one dtype, and the batch shape of the latter."""
+    events = layout_of(d).events
+    if not isinstance(values, tuple | list) or len(values) != len(events):
+        raise ValueError(f"{name} of {type(d).__name__} is a tuple of length {len(events)}")
+    named = {f"{name}[{i}]": value for i, value in enumerate(values)}
+    arrays = as_floats(named, dtype_of(d))
+    shape = batch_of(dict(zip(named, arrays, strict=True)), events)
+    return astype(d, arrays[0].dtype), arrays, shape
+
+
+def broadcast_tuple(d: ExponentialFamily, values: Sequence[Array], shape: Shape) -> list[Array]:
+    events = layout_of(d).events
+    return [jnp.broadcast_to(x, shape + e) for x, e in zip(values, events, strict=True)]
+
+
+def rebuilt(d: E, make: Callable[..., E], name: str, values: Any, role: str) -> E:
+    """`make(d, *values)`, after checks that name the first member that cannot be."""
+    d, arrays, shape = read_tuple(d, name, values)
+    events = layout_of(d).events
+
+    def run(d: E, arrays: list) -> tuple[Any, Array]:
+        # Otherwise the result need not have the whole batch, in every field.
+        if not d._is_separable() or d.batch_shape not in ((), shape):
+            return _rebuild(make, d, *arrays)
+        operands = ((x, x.shape[: x.ndim - len(e)]) for x, e in zip(arrays, events, strict=True))
+        return each_member(d, partial(_rebuild, make), *operands)
+
+    new, ok = evaluate(run, d, arrays)
+    if not is_traced(ok) and not np.asarray(ok).all():
+        index = tuple(map(int, np.unravel_index(np.asarray(ok).argmin(), ok.shape)))
+        parts = zip(arrays, events, strict=True)
+        shown = tuple(np.broadcast_to(x, ok.shape + e)[index].tolist() for x, e in parts)
+        raise ValueError(
+            f"{name} must be {role} some {type(d).__name__}, "
+            f"but {f'at index {index} ' * bool(index)}it is {shown}"
+        )
+    return new

@@ -1,16 +1,15 @@
-"""η as one vector, and the Hessian of a function of it."""
+"""η as one vector, or any other tuple of arrays."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.inputs import Shape
-from prmljax.numerics.matrices import from_triangle
+from prmljax.data.inputs import Shape
+from prmljax.numerics.linalg.matrices import from_triangle
 
 
 def _is_square(event: Shape) -> bool:
@@ -49,18 +48,3 @@ class Layout:
             else:
                 parts.append(x.reshape(x.shape[:-1] + event))
         return tuple(parts)
-
-
-def jacobian(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """f(x) and ∂f/∂x, (*batch, outputs, inputs), for an `f` that acts on each member alone."""
-
-    def column(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(f, (x,), (jnp.broadcast_to(direction, x.shape),))
-
-    return jax.vmap(column, out_axes=(None, -1))(jnp.eye(x.shape[-1], dtype=x.dtype))
-
-
-def gradient_and_hessian(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """The same for the gradient of an `f` that gives one number for each member."""
-    gradient, hessian = jacobian(jax.grad(lambda x: f(x).sum()), x)
-    return gradient, (hessian + hessian.mT) / 2

@@ -1,14 +1,15 @@
-"""The loop of a method that has its own step, such as EM."""
+"""The loop of a method that has its own step, such as EM, and its progress bar."""
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.progress import Progress
 from prmljax.core.result import Result
-from prmljax.numerics.fixed_point import choose
+from prmljax.data.pytree import replace
+from prmljax.numerics.elementary import tree_where
 
 
 def check_steps(steps: int) -> None:
@@ -40,7 +41,7 @@ def iterate(
         good = jnp.isfinite(loss)
         history = old.history.at[old.steps].set(jnp.where(good, loss, jnp.nan))
         new = Result(state, loss, converged & (old.steps >= 0), old.steps + 1, None)
-        carry = choose(good, new, old._replace(history=None))._replace(history=history), good
+        carry = replace(tree_where(good, new, replace(old, history=None)), history=history), good
         if progress:
             bar.report(carry[0].steps.clip(0), ~running(carry))
         return carry
@@ -48,4 +49,25 @@ def iterate(
     history = jnp.full(steps + 1, jnp.nan, dtype)
     first = Result(state, history[0], jnp.array(False), jnp.int32(-1), history)
     result = lax.while_loop(running, advance, (first, jnp.array(True)))[0]
-    return result._replace(steps=result.steps.clip(0), history=result.history[:steps])
+    return replace(result, steps=result.steps.clip(0), history=result.history[:steps])
+
+
+class Progress:
+    """Calls back to the host about a hundred times, and at the last step."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.bar = total, None
+
+    def _show(self, step: Array, last: Array) -> None:
+        from tqdm import tqdm
+
+        bar = tqdm(total=self.total, unit="step") if self.bar is None else self.bar
+        bar.update(int(step) - bar.n)
+        self.bar = bar
+        if last:
+            bar.close()
+            self.bar = None
+
+    def report(self, step: Array, last: Array) -> None:
+        due = last | (step % max(1, self.total // 100) == 0)
+        lax.cond(due, lambda: jax.debug.callback(self._show, step, last), lambda: None)

@@ -5,7 +5,7 @@ from typing import Any, final
 import equinox as eqx
 from jax import Array
 
-from prmljax.core.pytree import Pytree
+from prmljax.data.pytree import Pytree
 
 
 @final

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from prmljax.core.iteration import check_steps
-from prmljax.core.progress import Progress
+from prmljax.core.iteration import Progress, check_steps
 from prmljax.core.result import Result
 from prmljax.numerics.elementary import epsilon
+from prmljax.numerics.solvers.implicit import implicit, matrix_free
 
 _PATIENCE = 3
 _MINIBATCH_SLOPE = 0.05  # in units where one row's gradient is about 1
@@ -139,8 +140,7 @@ def _loop(problem: Problem, start: Any, optimizer: Any, steps: int, progress: bo
     if estimate is not None:
         gradient = optax.tree.mul(jax.grad(problem.loss)(s.params), problem.units(s.params))
         converged = s.healthy & (_largest(gradient) <= _MINIBATCH_SLOPE)
-    # `custom_root` carries floats only. Each half of the count is exact as one.
-    return s.params, (history[1:], *map(jnp.float32, (converged, *divmod(s.steps.clip(0), 4096))))
+    return s.params, converged, s.steps.clip(0), history[1:]
 
 
 def descend(
@@ -158,18 +158,20 @@ def descend(
     if shape != ():
         raise ValueError(f"loss must return one number, but returns the shape {shape}")
 
-    def solve(_: Any, start: Any) -> tuple:
+    def solve(start: Any) -> tuple:
         with jax.numpy_dtype_promotion("standard"):  # which Optax relies on
             return _loop(problem, start, optimizer, steps, progress)
 
-    def solve_linear(hessian: Callable[[Any], Any], b: Any) -> Any:
-        tol = 8 * epsilon(jax.tree.leaves(b)[0])  # `cg` alone cannot be transposed here
-        return lax.custom_linear_solve(
-            hessian, b, lambda f, b: cg(f, b, tol=tol)[0], symmetric=True
-        )
+    def by_conjugate_gradients(hessian: Callable[[Any], Any], b: Any) -> Any:
+        return cg(hessian, b, tol=8 * epsilon(jax.tree.leaves(b)[0]))[0]
 
-    params, (history, converged, high, low) = lax.custom_root(
-        jax.grad(problem.loss), start, solve, solve_linear, has_aux=True
-    )
-    taken = high.astype(jnp.int32) * 4096 + low.astype(jnp.int32)
-    return Result(params, problem.loss(params), converged > 0, taken, history)
+    # What the functions close over becomes their leaves, in which the solution has derivatives.
+    closed = [eqx.filter_closure_convert(f, start) for f in (solve, jax.grad(problem.loss))]
+    arrays, code = eqx.partition(closed, eqx.is_array)
+
+    def residual(x: Any, arrays: Any) -> tuple[Any, None]:
+        return eqx.combine(arrays, code[1])(x), None
+
+    found, *report = eqx.combine(lax.stop_gradient(arrays[0]), code[0])(lax.stop_gradient(start))
+    params = implicit(residual, found, (arrays[1],), matrix_free(by_conjugate_gradients))
+    return Result(params, problem.loss(params), *report)

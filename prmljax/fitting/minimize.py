@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from prmljax.core.batched import Batched
+from prmljax.core.density import read_rows, value_of
 from prmljax.core.distribution import Distribution
-from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.inputs import Numbers, check_key
+from prmljax.core.exponential_family import ExponentialFamily, flat_natural, layout_of
 from prmljax.core.result import Result
-from prmljax.core.univariate import Symmetric
-from prmljax.core.weighted import Weighted
-from prmljax.distributions.elliptical import Elliptical
-from prmljax.distributions.normal_gamma import NormalGamma
-from prmljax.distributions.normal_wishart import MeanAndMatrix
-from prmljax.fitting.unconstrain import Leaf, Raw, leaves_of, unconstrain
+from prmljax.core.unconstrain import Leaf, Raw, leaves_of, unconstrain
+from prmljax.data.inputs import Numbers, check_key
+from prmljax.data.pytree import replace
+from prmljax.data.weighted import Weighted
 from prmljax.numerics.elementary import trailing
-from prmljax.numerics.matrices import cholesky, diagonal, solve_gram, square_norm
+from prmljax.numerics.linalg.matrices import cholesky, diagonal, solve_gram
 
 if TYPE_CHECKING:  # Optax, and the descent that is built on it, are imported on first use
     from optax import GradientTransformation
@@ -28,13 +27,9 @@ if TYPE_CHECKING:  # Optax, and the descent that is built on it, are imported on
 
 def _unit(leaf: Leaf) -> Array | float:
     """The distance over which a parameter matters: a location's spread, and otherwise 1."""
-    d = leaf.owner
-    if leaf.path.rpartition(".")[2] != "loc":
-        return 1.0
-    d = d.mean_marginal() if isinstance(d, NormalGamma | MeanAndMatrix) else d
-    if isinstance(d, Elliptical):
-        return jnp.sqrt(square_norm(d.scale_tril))
-    return d.scale if isinstance(d, Symmetric) else 1.0
+    is_loc = leaf.field == "loc" and isinstance(leaf.owner, Batched)
+    scale = leaf.owner._loc_scale if is_loc else None
+    return 1.0 if scale is None else scale
 
 
 def fit(
@@ -60,7 +55,7 @@ def fit(
     noisy = None if estimate is None else lambda raw, step: estimate(constrain(raw), step)
     problem = Problem(lambda raw: loss(constrain(raw)), units, noisy)
     result = descend(problem, start, optimizer, steps, progress)
-    return result._replace(value=constrain(result.value))
+    return replace(result, value=constrain(result.value))
 
 
 @cache
@@ -119,8 +114,8 @@ def _likelihood_fit(
         some, shares = jax.tree.map(lambda column: column[chosen], (x, weights))
         return mean_loss(d, some, shares * jnp.asarray(count, shares.dtype) / size)
 
-    columns, weights, count = rows.screened()
-    x, weights = init._whole(columns), weights / weights.sum(0)
+    columns, weights, count = rows.imputed()
+    x, weights = value_of(init, columns), weights / weights.sum(0)
     count = len(weights) if count is None else count
     optimizer, steps, frozen, progress = settings
     noisy = estimate if batch_size else None
@@ -156,7 +151,7 @@ def maximum_likelihood(
         if key is None or batch_size < 1:
             raise ValueError("a minibatch needs a positive batch_size and a key")
         check_key(key)
-    init, table, frequencies = _with_array_floats(init)._with_rows(x, weights, missing)
+    init, table, frequencies = read_rows(_with_array_floats(init), x, weights, missing)
     settings = optimizer, steps, frozen, progress
     return _likelihood_fit(
         init, Weighted.of(table, frequencies, init, key), batch_size, key, *settings
@@ -172,7 +167,7 @@ def _natural_descent(
     from prmljax.fitting.descent import Problem, descend
 
     def member(eta: Array) -> Any:
-        return init.with_natural_params(init._layout().unflatten(eta))
+        return init.with_natural_params(layout_of(init).unflatten(eta))
 
     def units(eta: Array) -> Array:
         return diagonal(member(eta).fisher_information()) ** -0.5
@@ -182,8 +177,8 @@ def _natural_descent(
 
     optimizer = optax.chain(optax.stateless(precondition), optax.sgd(rate))
     problem = Problem(lambda eta: loss(member(eta)), units)
-    result = descend(problem, init._flat_natural(), optimizer, steps, progress)
-    return result._replace(value=member(result.value))
+    result = descend(problem, flat_natural(init), optimizer, steps, progress)
+    return replace(result, value=member(result.value))
 
 
 def natural_gradient(

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.batched import Batched, parameter
-from prmljax.core.constraints import Interval, nonnegative, positive, real
-from prmljax.core.inputs import Numbers, Shape, as_array, as_floats, is_traced, require
-from prmljax.core.progress import Progress
+from prmljax.core.batched import Batched, dtype_of, parameter
+from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
-from prmljax.numerics.compensated import Total
-from prmljax.numerics.elementary import nan_unless
-from prmljax.numerics.fixed_point import choose
+from prmljax.data.constraints import Interval, nonnegative, positive, real
+from prmljax.data.inputs import Numbers, Shape, as_array, as_floats, is_traced, require
+from prmljax.numerics.elementary import nan_unless, tree_where
+from prmljax.numerics.reductions.compensated import Total
 
 
 @final
@@ -50,7 +49,7 @@ class PowerSchedule(Batched):
         """The step size α_N, for N from 1."""
         ok = self._valid() & Interval(0.5, 1, (False, True)).contains(self.power)
         return nan_unless(
-            ok, self.scale / (jnp.asarray(n, self._dtype) + self.offset) ** self.power
+            ok, self.scale / (jnp.asarray(n, dtype_of(self)) + self.offset) ** self.power
         )
 
 
@@ -99,7 +98,7 @@ def _iterate(
         good = (taken == n - 1) & jnp.stack([jnp.isfinite(t.value).all() for t in theta]).all()
         if progress:
             bar.report(n, n == count)
-        state = choose(good, (theta, mean, residual, n), state)
+        state = tree_where(good, (theta, mean, residual, n), state)
         return state, jax.tree.map(lambda x: jnp.where(good, x, jnp.nan), whole(state[average]))
 
     first = [Total.of(x) for x in start]

@@ -8,18 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.centred import Centred
+from prmljax.core.batched import dtype_of
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.density import parts_of, read_rows, value_of
 from prmljax.core.distribution import Distribution
-from prmljax.core.estimation import Frozen
+from prmljax.core.estimation import with_frozen
 from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.inputs import Numbers
-from prmljax.core.progress import Progress
+from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
-from prmljax.core.rows import Rows
-from prmljax.core.weighted import Weighted
+from prmljax.core.unconstrain import frozen_fields, leaves_of
+from prmljax.data.inputs import Frozen, Numbers
+from prmljax.data.pytree import assemble
+from prmljax.data.rows import Rows
+from prmljax.data.weighted import Weighted
 from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
-from prmljax.fitting.unconstrain import is_named, leaves_of, unconstrain
-from prmljax.numerics.compensated import Total
+from prmljax.numerics.reductions.compensated import Total
 
 Schedule = Callable[[Array], Array]
 
@@ -28,13 +31,13 @@ def _in_mean_parameters(
     init: Any, x: Any, schedule: Schedule, frozen: Frozen, progress: bool
 ) -> Any:
     """The estimate after each step of μ ← μ + α (u(x) − μ), which is the Fisher-scaled score."""
-    centred, count = isinstance(init, Centred), len(init._parts(x)[0])
+    centred, count = isinstance(init, BregmanFamily), len(parts_of(init, x)[0])
     bar = Progress(count)
 
     def observed(x: Any) -> tuple:
         if not centred:
             return init.sufficient_stats(x)
-        return init._point(x, *init._known(Rows._of(columns=(x,))))
+        return init._point(x, *init._known(assemble(Rows, columns=(x,))))
 
     def towards(total: Total, target: Array, size: Array) -> Total:
         """A whole step lands on the target exactly, however far away the start is."""
@@ -43,7 +46,7 @@ def _in_mean_parameters(
 
     def step(state: tuple, at: tuple[Array, Any]) -> tuple[tuple, tuple]:
         (centre, spread), (n, x) = state, at
-        size, point = jnp.asarray(schedule(n.astype(init._dtype)), init._dtype), observed(x)
+        size, point = jnp.asarray(schedule(n.astype(dtype_of(init))), dtype_of(init)), observed(x)
         new = [towards(c, u, size) for c, u in zip(centre, point, strict=True)]
         if spread:
             # The old rows are now further from the centre, by the divergence of their own.
@@ -63,12 +66,11 @@ def _in_mean_parameters(
     if not centred:
         return init._from_mean(*centre)
     each = init.broadcast_to((count, *init.batch_shape))
-    return each._holding(frozen, each._from_centred(centre, spread, frozen))
+    return with_frozen(each, frozen, each._from_centred(centre, spread, frozen))
 
 
 def _by_score(init: Any, x: Any, schedule: Schedule, frozen: Sequence[str], progress: bool) -> Any:
-    leaves, structure = list(leaves_of(init)), jax.tree.structure(init)
-    free = [bool(leaf.bijection) and not any(is_named(leaf, p) for p in frozen) for leaf in leaves]
+    free, structure = [x.bijection for x in leaves_of(init, frozen)], jax.tree.structure(init)
 
     def observe(d: Any, x: Any) -> Any:
         score = jax.tree.leaves(jax.grad(lambda d: -d.log_prob(x).sum())(d))
@@ -83,8 +85,8 @@ def _by_score(init: Any, x: Any, schedule: Schedule, frozen: Sequence[str], prog
 def _sequential(
     init: Any, rows: Weighted, schedule: Schedule, fisher: bool, frozen: Any, progress: bool
 ) -> Result:
-    columns, kept, _ = rows.screened()
-    x, kept = init._whole(columns), kept.reshape(len(kept), -1).min(1)
+    columns, kept, _ = rows.imputed()
+    x, kept = value_of(init, columns), kept.reshape(len(kept), -1).min(1)
     number = jnp.cumsum(kept > 0, dtype=jnp.int32)
 
     def sizes(n: Array) -> Array:
@@ -97,7 +99,7 @@ def _sequential(
     valid = history._valid()
     good = valid.reshape(len(valid), -1).all(1)
     steps = jnp.where(good, jnp.arange(1, len(good) + 1, dtype=jnp.int32), 0).max()
-    history = history._spoiled(valid)
+    history = history._masked(valid)
     last = len(good) - 1 if fisher else steps - 1
     value = jax.tree.map(lambda h, first: jnp.where(last < 0, first, h[last]), history, init)
     each = value.log_prob(x).reshape(len(kept), -1).sum(1)
@@ -136,14 +138,12 @@ def sequential_mle(
     if not isinstance(init, ExponentialFamily if fisher else Distribution):
         hint = "an exponential family; pass fisher=False" if fisher else "a distribution"
         raise TypeError(f"{type(init).__name__} is not {hint}")
-    frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
-    unconstrain(init, frozen=frozen)  # refuses an unknown name
-    init, table, kept = init._with_rows(x, None, missing)
+    held: Any = frozen_fields(init, frozen)
+    init, table, kept = read_rows(init, x, None, missing)
     rows = Weighted.of(table, kept, cheap=None)  # the history has an entry for each
-    held: Any = frozen
-    if fisher and isinstance(init, Centred):
-        held = frozenset(map(init._field_of, frozen))
-    elif fisher and frozen:
+    if not fisher:
+        held = frozen
+    elif held and not isinstance(init, BregmanFamily):
         raise ValueError(f"to freeze a parameter of {type(init).__name__}, pass fisher=False")
     return _sequential(
         init, rows, PowerSchedule(1) if schedule is None else schedule, fisher, held, progress

@@ -9,10 +9,9 @@ from jax import Array
 from numpyro import distributions
 from numpyro.distributions import constraints
 
-from prmljax.core import constraints as ours
 from prmljax.core.distribution import Distribution
-from prmljax.core.inputs import Shape, is_traced
-from prmljax.distributions.mixture import is_angle
+from prmljax.data.constraints import Composition, Each, Interval, positive_definite, simplex
+from prmljax.data.inputs import Shape, is_traced
 
 
 def _is_finite(end: Any) -> bool:
@@ -21,15 +20,15 @@ def _is_finite(end: Any) -> bool:
 
 def _translated(support: Any) -> Any:
     """NumPyro's name for a set. From it a sampler takes its change of variable."""
-    if isinstance(support, ours.Each):
+    if isinstance(support, Each):
         return constraints.independent(_translated(support.base), support.axes)
-    if isinstance(support, ours.Composition):
+    if isinstance(support, Composition):
         return constraints.multinomial(support.total)
-    if isinstance(support, type(ours.simplex)):
+    if isinstance(support, type(simplex)):
         return constraints.simplex
-    if isinstance(support, type(ours.positive_definite)):
+    if isinstance(support, type(positive_definite)):
         return constraints.positive_definite
-    if not isinstance(support, ours.Interval):
+    if not isinstance(support, Interval):
         raise TypeError(f"NumPyro has no support for values that are {support}")
     low, high = support.low, support.high
     if support.integer:
@@ -73,20 +72,16 @@ class Wrapped(distributions.Distribution):
     @property
     def support(self) -> Any:
         d = self.distribution
-        return constraints.circular if is_angle(d) else _translated(d.support)
+        return constraints.circular if d._circular and not d.event_shape else _translated(d.support)
 
     @property
     def has_rsample(self) -> bool:
-        """Draws of a mixture or an estimate have no derivative in its weights."""
-        d = self.distribution
-        while hasattr(d, "base"):
-            d = d.base
-        return not (getattr(d.support, "integer", False) or hasattr(d, "weights"))
+        return self.distribution._reparameterized
 
     @property
     def has_enumerate_support(self) -> bool:
         support = self.distribution.support
-        if not (isinstance(support, ours.Interval) and support.integer):
+        if not (isinstance(support, Interval) and support.integer):
             return False
         return not is_traced(support.high) and math.isfinite(np.max(support.high))
 

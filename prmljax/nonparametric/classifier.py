@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.batched import spoil
-from prmljax.core.constraints import count, up_to
-from prmljax.core.inputs import Numbers, as_array, is_traced, require
+from prmljax.core.batched import dtype_of
+from prmljax.core.registry import register
+from prmljax.data.constraints import count, up_to
+from prmljax.data.inputs import Numbers, as_array, is_traced, require
 from prmljax.nonparametric.neighbors import Neighbors, for_queries
 from prmljax.nonparametric.points import static_count
-from prmljax.numerics.blocks import map_blocks
-from prmljax.numerics.elementary import log
-from prmljax.numerics.neighbors import Counts, k_nearest
-from prmljax.numerics.padding import stored
-from prmljax.numerics.summation import group_sizes, take
+from prmljax.numerics.elementary import log, mask_invalid
+from prmljax.numerics.reductions.blocks import map_blocks
+from prmljax.numerics.reductions.neighbors import Counts, k_nearest
+from prmljax.numerics.reductions.padding import stored
+from prmljax.numerics.reductions.summation import group_sizes, take
 
 _MAX_CLASSES = 2**24
 _ENCODE = "; encode them first, as in `labels, names = pandas.factorize(column)`"
@@ -47,6 +48,7 @@ def _read_labels(labels: Numbers, rows: int, num_classes: int | None) -> tuple[A
     return given.__array_namespace__().where(ok, numbers, -1).astype(np.int32), classes
 
 
+@register("KNNClassifier")
 @final
 class KNNClassifier(Neighbors):
     """p(Cₖ | x) = Kₖ / K, the share of class k among the K nearest points (PRML 2.256).
@@ -77,12 +79,12 @@ class KNNClassifier(Neighbors):
         return super()._valid() & ((self.labels >= 0) & (self.labels < self.num_classes)).all(-1)
 
     def _class_sizes(self, real: Counts | None = None) -> Array:
-        return group_sizes(self.labels, self.num_classes, self._dtype, real and real.points)
+        return group_sizes(self.labels, self.num_classes, dtype_of(self), real and real.points)
 
     def _votes(self, indices: Array) -> Array:
         """Kₖ, as (M, classes)."""
         rows = lax.broadcasted_iota(jnp.int32, indices.shape, 0)
-        votes = jnp.zeros((len(indices), self.num_classes), self._dtype)
+        votes = jnp.zeros((len(indices), self.num_classes), dtype_of(self))
         return votes.at[rows, take(self.labels, indices)].add(1)
 
     def _winners(self, indices: Array) -> Array:
@@ -131,7 +133,7 @@ class KNNClassifier(Neighbors):
         past = jnp.cumsum(found == rows[:, None], 1)[:, :-1] > 0
         wrong = self._winners(jnp.where(past, found[:, 1:], found[:, :-1])) != self.labels
         wrong = wrong if real is None else wrong & (rows < real.points)
-        return wrong.sum().astype(self._dtype) / self._real_count(real)
+        return wrong.sum().astype(dtype_of(self)) / self._real_count(real)
 
     def loo_error(self) -> Array:
         """The share of the points that the others would classify wrongly."""
@@ -143,4 +145,4 @@ class KNNClassifier(Neighbors):
 @jax.jit(static_argnums=0)
 def _for_members(f: Callable[..., Array], d: KNNClassifier, real: Counts | None) -> Array:
     ok = d._valid()
-    return spoil(ok, d._spoiled(ok)._each(lambda one: f(one, real), repeats=d._count))
+    return mask_invalid(ok, d._masked(ok)._each(lambda one: f(one, real), repeats=d._count))

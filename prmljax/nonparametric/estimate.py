@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.batched import Batched, guarded
-from prmljax.core.inputs import Shape, common_shape
+from prmljax.core.batched import Batched
 from prmljax.core.univariate import Univariate
-from prmljax.numerics.blocks import map_blocks
-from prmljax.numerics.matrices import diagonal
-from prmljax.numerics.sharding import map_rows
+from prmljax.data.inputs import Shape, common_shape
+from prmljax.numerics.linalg.matrices import diagonal
+from prmljax.numerics.reductions.blocks import map_blocks
+from prmljax.numerics.reductions.sharding import map_rows
 
 
 class Estimate(Batched):
@@ -80,19 +80,17 @@ def _for_scalars(method: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-class Density(Univariate, Estimate):
+class DensityEstimate(Univariate, Estimate):
     """An estimate that integrates to 1. One of scalars has tails and quantiles."""
 
     _is_separable = Estimate._is_separable
+    _reparameterized = False
     cdf = _for_scalars(Univariate.cdf)
     sf = _for_scalars(Univariate.sf)
     log_cdf = _for_scalars(Univariate.log_cdf)
     log_sf = _for_scalars(Univariate.log_sf)
     quantile = _for_scalars(Univariate.quantile)
     interval = _for_scalars(Univariate.interval)
-
-    def _pads_draws(self) -> bool:
-        return True
 
     @abc.abstractmethod
     def _moments(self) -> tuple[Array, Array]:
@@ -106,17 +104,14 @@ class Density(Univariate, Estimate):
         return x if self.event_shape else x[..., 0]
 
     @property
-    @guarded
     def mean(self) -> Array:
         return self._as_value(self._each(type(self)._moments)[0])
 
     @property
-    @guarded
     def variance(self) -> Array:
         return self._as_value(diagonal(self.covariance))
 
     @property
-    @guarded
     def covariance(self) -> Array:
         """(D, D), with D = 1 for scalars."""
         return self._each(type(self)._moments)[1]

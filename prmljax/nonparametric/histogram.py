@@ -2,17 +2,18 @@
 
 import functools
 import math
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core import constraints
-from prmljax.core.batched import guarded
-from prmljax.core.constraints import Constraint, Each, Interval
-from prmljax.core.inputs import (
+from prmljax.core.batched import dtype_of, guarded
+from prmljax.core.registry import register
+from prmljax.data import constraints
+from prmljax.data.constraints import Constraint, Each, Interval
+from prmljax.data.inputs import (
     Numbers,
     Shape,
     as_array,
@@ -24,8 +25,9 @@ from prmljax.core.inputs import (
     is_traced,
     require,
 )
-from prmljax.core.weighted import Weighted
-from prmljax.nonparametric.estimate import Density
+from prmljax.data.weighted import Weighted
+from prmljax.nonparametric.binning import flat_cells
+from prmljax.nonparametric.estimate import DensityEstimate
 from prmljax.nonparametric.points import (
     MAX_CELLS,
     counted_rows,
@@ -35,12 +37,11 @@ from prmljax.nonparametric.points import (
     static_count,
     without_unused,
 )
-from prmljax.numerics.binning import flat_cells
 from prmljax.numerics.elementary import divide, log, nan_unless, share, times_log, trailing
-from prmljax.numerics.padding import stored
-from prmljax.numerics.simplex import categorical_draw
-from prmljax.numerics.summation import sum_rows, take
-from prmljax.numerics.tails import Tails
+from prmljax.numerics.random.simplex import categorical_draw
+from prmljax.numerics.reductions.padding import stored
+from prmljax.numerics.reductions.summation import sum_rows, take
+from prmljax.numerics.special.tails import Tails
 
 _MAX_DIM = 3
 
@@ -58,8 +59,9 @@ def _check_edges(name: str, edges: Any) -> None:
         require(name, f"strictly increasing in {edges.dtype}", rising, edges)
 
 
+@register("Histogram")
 @final
-class Histogram(Density):
+class Histogram(DensityEstimate):
     """The density nᵢ / (N Δᵢ) in bin i (PRML 2.241): `weights` is n, and `edges` give Δ.
 
     A bin holds its left edge, and the last one its right edge too.
@@ -75,6 +77,7 @@ class Histogram(Density):
 
     edges: Any
     weights: Array
+    _fixed: ClassVar = ("edges",)
 
     def __init__(self, edges: Numbers, weights: Numbers) -> None:
         several = isinstance(edges, tuple | list) and any(map(_has_rows, edges[:_MAX_DIM]))
@@ -97,7 +100,7 @@ class Histogram(Density):
         self.weights = stored(counts, batch + bins)
 
     @classmethod
-    def fit(
+    def fit(  # type: ignore[override]
         cls,
         x: Numbers,
         bins: Any,
@@ -227,21 +230,19 @@ class Histogram(Density):
         return x - lax.stop_gradient(jnp.maximum(x - last, 0))
 
     @property
-    @guarded
     def mode(self) -> Array:
         """The centre of the highest bin."""
 
         def centre(d: Histogram) -> Array:
-            return d._inside(d._log_heights().argmax(), jnp.full(d._dim, 0.5, d._dtype))
+            return d._inside(d._log_heights().argmax(), jnp.full(d._dim, 0.5, dtype_of(d)))
 
         return self._as_value(self._each(centre))
 
-    @guarded
     def entropy(self) -> Array:
         return -self._over_bins(times_log(self._masses(), self._log_heights()))
 
     def _check_comparable(self, other: Self) -> None:
-        Density._check_comparable(self, other)
+        DensityEstimate._check_comparable(self, other)
         for ours, theirs in zip(self._axes, other._axes, strict=True):
             if ours.shape[-1] != theirs.shape[-1]:
                 raise ValueError("the KL divergence needs histograms with the same bins")
@@ -258,7 +259,7 @@ class Histogram(Density):
     def _points_drawn(self, key: Array, count: int) -> Array:
         first, second = jax.random.split(key)
         bins = categorical_draw(first, lax.stop_gradient(self._masses().ravel()), (count,))
-        return self._inside(bins, jax.random.uniform(second, (count, self._dim), self._dtype))
+        return self._inside(bins, jax.random.uniform(second, (count, self._dim), dtype_of(self)))
 
     def _cumulative(self) -> tuple[Array, Array, Array]:
         """The weight below each edge, that above it, and the total. Counts add up exactly."""
@@ -288,12 +289,17 @@ class Histogram(Density):
         part -= lax.stop_gradient(part - part.clip(0, 1))
         return jnp.where(lower, left + part * (right - left), right - part * (right - left))
 
-    def _quantile(self, p: Array, q: Array) -> Array:
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
         return self._rowwise(Histogram._inverse, p, q)
 
     def _bounds(self) -> tuple[Numbers, Numbers]:
         used, left, right = self.weights > 0, self.edges[..., :-1], self.edges[..., 1:]
         return jnp.where(used, left, jnp.inf).min(-1), jnp.where(used, right, -jnp.inf).max(-1)
+
+    def _to_scipy(self, stats: Any) -> Any:
+        if self.event_shape:
+            return super()._to_scipy(stats)
+        return stats.rv_histogram((self.weights, self.edges), density=False).freeze()
 
 
 def _bins_of(x: Array, axes: tuple[Array, ...]) -> Array:

@@ -9,12 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core import constraints
-from prmljax.core.batched import guarded, spoil
-from prmljax.core.constraints import Constraint, Each
-from prmljax.core.inputs import Numbers, Shape, as_array, cast, check, evaluate, is_traced, warn
-from prmljax.core.weighted import Weighted
-from prmljax.nonparametric.estimate import Density
+from prmljax.core.batched import dtype_of, guarded
+from prmljax.core.registry import register
+from prmljax.core.univariate import tail_residual
+from prmljax.data import constraints
+from prmljax.data.constraints import Constraint, Each
+from prmljax.data.inputs import Numbers, Shape, as_array, cast, check, evaluate, is_traced, warn
+from prmljax.data.pytree import replace
+from prmljax.data.weighted import Weighted
+from prmljax.nonparametric.bandwidths import RULES, centred
+from prmljax.nonparametric.binning import smoothed
+from prmljax.nonparametric.estimate import DensityEstimate
+from prmljax.nonparametric.kernel_sums import log_sums, log_tail_sums
+from prmljax.nonparametric.kernels import KERNELS, Kernel
 from prmljax.nonparametric.points import (
     MAX_CELLS,
     counted_rows,
@@ -24,18 +31,16 @@ from prmljax.nonparametric.points import (
     static_count,
     without_unused,
 )
-from prmljax.numerics.bandwidths import RULES, centred
-from prmljax.numerics.binning import smoothed
-from prmljax.numerics.elementary import by_precision, divide, epsilon, log, nan_unless
-from prmljax.numerics.kernel_sums import log_sums, log_tail_sums
-from prmljax.numerics.kernels import KERNELS, Kernel
-from prmljax.numerics.matrices import gram, matvec, square_norm
-from prmljax.numerics.padding import Placement, padded_size, stored
-from prmljax.numerics.quantiles import log_levels, miss, normal_quantile
-from prmljax.numerics.roots import bracketed, implicit
-from prmljax.numerics.simplex import categorical_draw, others, shares
-from prmljax.numerics.summation import Outer, sum_rows, take
-from prmljax.numerics.tails import Tails
+from prmljax.numerics.elementary import by_precision, divide, epsilon, log, mask_invalid, nan_unless
+from prmljax.numerics.linalg.matrices import gram, matvec, square_norm
+from prmljax.numerics.random.simplex import categorical_draw
+from prmljax.numerics.reductions.padding import Placement, padded_size, stored
+from prmljax.numerics.reductions.summation import Outer, sum_rows, take
+from prmljax.numerics.solvers.implicit import implicit
+from prmljax.numerics.solvers.roots import bracketed
+from prmljax.numerics.special.quantiles import log_levels, miss, normal_quantile
+from prmljax.numerics.special.simplex import others, shares
+from prmljax.numerics.special.tails import Tails
 
 _BANDWIDTHS = constraints.positive, constraints.positive_vector, constraints.lower_cholesky
 _WEIGHTS = Each(constraints.nonnegative)
@@ -50,8 +55,9 @@ def _kernel_named(name: str) -> Kernel:
     return KERNELS[name]
 
 
+@register("KernelDensity")
 @final
-class KernelDensity(Density):
+class KernelDensity(DensityEstimate):
     """Σₙ wₙ k(x − xₙ) / Σₙ wₙ (PRML 2.249 and 2.250): `bandwidth` is h.
 
     Args:
@@ -100,7 +106,7 @@ class KernelDensity(Density):
         self.bandwidth = stored(width, width.shape or batch)
 
     @classmethod
-    def fit(
+    def fit(  # type: ignore[override]
         cls,
         x: Numbers,
         bandwidth: str = "scott",
@@ -175,7 +181,7 @@ class KernelDensity(Density):
             return self
         length = padded_size(rows, self._dim, cheap)
         data, weights = place.put(place.padded((self.data, self.weights), (rows,), length, "zeros"))
-        return self._replace(data=data, weights=weights)
+        return replace(self, data=data, weights=weights)
 
     @property
     def _cost(self) -> int:
@@ -251,7 +257,7 @@ class KernelDensity(Density):
         reach = self._kernel.reach
         return self._extremes(reach) if reach < math.inf else super()._bounds()
 
-    def _quantile(self, p: Array, q: Array) -> Array:
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
         params = (self, *log_levels(p, q))
         d, log_p, log_q = lax.stop_gradient(params)
         eps = epsilon(p)
@@ -267,7 +273,7 @@ class KernelDensity(Density):
         # No kernel has more than exp(−z² / 2) of its mass past z, for a z above 1.
         bracket = d._extremes(jnp.sqrt(-2 * jnp.minimum(log_p, log_q)))
         start = d.mean + d.std * normal_quantile(*lax.stop_gradient((p, q)))
-        return implicit(_quantile_residual, bracketed(propose, start, *bracket), params)
+        return implicit(tail_residual, bracketed(propose, start, *bracket), params)
 
     def on_grid(self, size: Any = 512, *, range: Numbers = None) -> tuple[Any, Array]:
         """`(axes, density)` on an even grid, by binning and FFT, for one or two features.
@@ -297,7 +303,7 @@ class KernelDensity(Density):
                 f"{math.prod(cells) * math.prod(self.batch_shape):,} cells of working memory, "
                 f"and the limit is {MAX_CELLS:,}"
             )
-        limits = None if range is None else cast(read_range(range, dim), self._dtype)
+        limits = None if range is None else cast(read_range(range, dim), dtype_of(self))
         axes, density, widest = _on_grid(self._padded(), limits, sizes, cells)
         if not is_traced(widest) and (np.asarray(widest) > _WIDEST_CELL).any():
             raise ValueError(
@@ -333,10 +339,6 @@ def _weighted_outer(rows: tuple[Array, Array], _: tuple) -> tuple[Outer]:
     return (Outer(rows[0][:, None] * rows[1], rows[1]),)
 
 
-def _quantile_residual(x: Array, d: KernelDensity, *levels: Array) -> tuple[Array, Array]:
-    return miss(d._tails(x), *levels)
-
-
 def _warn_if_tied(rows: np.ndarray) -> None:
     copies = np.unique(rows, axis=0, return_counts=True)[1]
     tied = copies[copies > 1].sum() / len(rows)
@@ -358,4 +360,4 @@ def _by_rule(columns: tuple[Array], weights: Array, rule: str, kernel: Kernel) -
 @jax.jit(static_argnums=(2, 3))
 def _on_grid(d: KernelDensity, limits: Array | None, sizes: Shape, cells: Shape) -> tuple:
     ok = d._valid()
-    return spoil(ok, d._spoiled(ok)._each(lambda one: one._gridded(limits, sizes, cells)))
+    return mask_invalid(ok, d._masked(ok)._each(lambda one: one._gridded(limits, sizes, cells)))

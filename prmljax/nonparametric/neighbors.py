@@ -1,5 +1,6 @@
 """Nearest neighbours, and the density that they estimate."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core import constraints
-from prmljax.core.batched import spoil
-from prmljax.core.inputs import Numbers, Shape, as_floats, cast, check, common_shape
+from prmljax.core.batched import dtype_of
+from prmljax.core.registry import check_parts, register
+from prmljax.data import constraints
+from prmljax.data.inputs import Numbers, Shape, as_floats, cast, check, common_shape
+from prmljax.data.pytree import assemble, replace
 from prmljax.nonparametric.estimate import Estimate
+from prmljax.nonparametric.kernels import log_ball_volume
 from prmljax.nonparametric.points import read_points, static_count
-from prmljax.numerics.elementary import log, nan_unless
-from prmljax.numerics.kernels import log_ball_volume
-from prmljax.numerics.members import elementwise
-from prmljax.numerics.neighbors import Counts, k_nearest
-from prmljax.numerics.padding import Placement, padded_size, stored
+from prmljax.numerics.elementary import log, mask_invalid, nan_unless
+from prmljax.numerics.reductions.members import elementwise
+from prmljax.numerics.reductions.neighbors import Counts, k_nearest
+from prmljax.numerics.reductions.padding import Placement, padded_size, stored
 
 T = TypeVar("T")
 
@@ -62,7 +65,7 @@ class Neighbors(Estimate):
         return k_nearest(self.data.reshape(self._count, self._dim), queries, self.k, real)
 
     def _real_count(self, real: Counts | None) -> Array:
-        return jnp.asarray(self._count if real is None else real.points, self._dtype)
+        return jnp.asarray(self._count if real is None else real.points, dtype_of(self))
 
     def _with_padding(self) -> tuple[Self, Any]:
         """Concrete points with a `padded_size`, and their `Counts` as their own queries."""
@@ -87,7 +90,7 @@ class Neighbors(Estimate):
         return log_ball_volume(self._dim) + self._dim * log(distances[:, -1])
 
     def _with_queries(self, x: Numbers, name: str, finite: bool) -> tuple[Self, Any]:
-        (queries,), event = as_floats({name: x}, self._dtype), self.event_shape
+        (queries,), event = as_floats({name: x}, dtype_of(self)), self.event_shape
         lead = queries.shape[: queries.ndim - len(event)]
         if lead + event != queries.shape:
             raise ValueError(
@@ -96,7 +99,23 @@ class Neighbors(Estimate):
         common_shape(**{name: lead}, estimate=self.batch_shape)
         if finite:
             check(name, queries, constraints.real, x)
-        return self._replace(data=cast(self.data, queries.dtype)), queries
+        return replace(self, data=cast(self.data, queries.dtype)), queries
+
+    def _saved_parts(self) -> dict[str, Any]:
+        return self._shown() | {"batch_ndim": len(self.batch_shape)}
+
+    @classmethod
+    def _from_saved(cls, parts: dict[str, Any]) -> Self:
+        """The constructor takes one member, so a batch is built by `vmap`."""
+        check_parts(cls, parts, [*inspect.signature(cls).parameters, "batch_ndim"])
+        static = {k: x for k, x in parts.items() if isinstance(x, int)}
+        arrays, depth = {k: parts[k] for k in parts.keys() - static}, static.pop("batch_ndim")
+        if not 0 <= depth < arrays["data"].ndim:
+            raise ValueError(f"batch_ndim is {depth}, but data has shape {arrays['data'].shape}")
+        make: Any = partial(cls, **static)
+        for _ in range(depth):
+            make = jax.vmap(make)
+        return make(**arrays)
 
 
 @jax.custom_jvp
@@ -114,11 +133,12 @@ def for_queries(f: Callable[..., Any], d: Neighbors, x: Array, real: Counts | No
 
     def checked(d: Neighbors, x: Array, real: Counts | None) -> Any:
         ok, finite = d._valid(), jnp.isfinite(x).all(1)
-        return spoil(ok & finite, f(d._spoiled(ok), _zero_unless(finite[:, None], x), real))
+        return mask_invalid(ok & finite, f(d._masked(ok), _zero_unless(finite[:, None], x), real))
 
     return d._rowwise(checked, x, shared=(real,))
 
 
+@register("KNNDensity")
 @final
 class KNNDensity(Neighbors):
     """K / (N V), where V is the volume of the ball that reaches the K-th neighbour (PRML 2.246).
@@ -168,6 +188,6 @@ def nearest_neighbors(data: Numbers, queries: Numbers, k: int) -> tuple[Array, A
     >>> pj.nearest_neighbors([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]], [0.0, 0.0], 2)
     (Array([0., 5.], dtype=float32), Array([0, 1], dtype=int32))
     """
-    points = KNNDensity._of()
+    points = assemble(KNNDensity)
     points._store_points(data, k, queries=queries)
     return points._ask(partial(for_queries, Neighbors._nearest), queries, "queries")

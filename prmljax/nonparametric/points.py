@@ -1,19 +1,19 @@
 """Read a user's points, weights and ranges, and say what is wrong with them."""
 
 import numbers
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.constraints import real, real_vector
-from prmljax.core.inputs import OMIT_HINT, Numbers, as_array, float_dtype, is_traced, require
-from prmljax.core.rounding import warn_if_rounded
-from prmljax.core.rows import Schema
-from prmljax.core.table import Table
-from prmljax.core.weighted import checked_frequencies, screened
+from prmljax.data.constraints import real, real_vector
+from prmljax.data.inputs import OMIT_HINT, Numbers, as_array, float_dtype, is_traced, require
+from prmljax.data.pytree import replace
+from prmljax.data.rounding import warn_if_rounded
+from prmljax.data.rows import Schema
+from prmljax.data.table import Table
+from prmljax.data.weighted import checked_frequencies, imputed
 
 MAX_POINTS = 2**30
 MAX_CELLS = 2**26
@@ -65,7 +65,7 @@ def read_points(
 
 def without_unused(x: Array, weights: Array) -> tuple[Array, Array]:
     """As (N, D). A row of weight 0 gets harmless values, and has no derivative in its weight."""
-    x, weights = screened(jnp.reshape(x, (len(x), -1)), weights)
+    x, weights = imputed(jnp.reshape(x, (len(x), -1)), weights)
     return x, jnp.where(weights == 0, 0, weights)
 
 

@@ -144,3 +144,22 @@ def log_deficit(x: Array) -> Array:
     small = (x > -0.5) & (x < 1)
     v = x / (2 + x)
     return jnp.where(small, x * v - atanh_excess(jnp.where(small, v, 0)), x - jnp.log(1 + x))
+
+
+def tree_where(condition: Array, new: T, old: T) -> T:
+    """`where` on two pytrees. The condition covers the leading axes of every leaf."""
+
+    def leaf(x: Array, y: Array) -> Array:
+        return jnp.where(trailing(condition, jnp.ndim(x) - condition.ndim), x, y)
+
+    return jax.tree.map(leaf, new, old)
+
+
+def mask_invalid(ok: Array, tree: T) -> T:
+    """NaN, or −1 for integers, where not `ok`. `ok` covers the leading axes of every leaf."""
+
+    def leaf(x: Array) -> Array:
+        mask = trailing(ok, x.ndim - ok.ndim)
+        return nan_unless(mask, x) if x.dtype.kind == "f" else jnp.where(mask, x, -1)
+
+    return jax.tree.map(leaf, tree)

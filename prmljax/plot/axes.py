@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from prmljax.core.extras import extra
-from prmljax.core.inputs import Shape
+from prmljax.data.inputs import Shape
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
-from prmljax.conjugate.model import ConjugateModel
-from prmljax.core.inputs import Numbers, as_array
-from prmljax.distributions.dirichlet import Dirichlet
-from prmljax.distributions.mixture import is_angle
-from prmljax.distributions.normal_gamma import NormalGamma
+from prmljax.conjugate.model import ConjugateModel, is_improper
+from prmljax.core.batched import dtype_of
+from prmljax.core.distribution import Distribution
+from prmljax.data.constraints import simplex
+from prmljax.data.inputs import Numbers, as_array
 from prmljax.plot.axes import COLOURS, Axes, add_legend, axes, member_names
 from prmljax.plot.members import (
     Span,
@@ -30,17 +31,25 @@ _NARROW_ARC = 0.3  # radians
 _GREY = "0.78"
 
 
+def _on_simplex(d: Any) -> bool:
+    return isinstance(getattr(d, "support", None), type(simplex))
+
+
+def _is_angle(d: Any) -> bool:
+    return isinstance(d, Distribution) and d._circular
+
+
 def _dimension(d: Any) -> int:
-    if isinstance(d, Dirichlet):
+    if _on_simplex(d):
         return d.event_shape[0] - 1
     events = d.event_shape if isinstance(getattr(d, "support", None), tuple) else [d.event_shape]
     return sum(map(math.prod, events))
 
 
 def _heights(d: Any, points: np.ndarray) -> np.ndarray:
-    """The density at (..., member, coordinate). A Dirichlet's last coordinate is implied."""
-    x: Any = points.astype(d._dtype)
-    if isinstance(d, Dirichlet):
+    """The density at (..., member, coordinate). On a simplex, the last coordinate is implied."""
+    x: Any = points.astype(dtype_of(d))
+    if _on_simplex(d):
         x = np.concatenate([x, 1 - x.sum(-1, keepdims=True)], -1)
     if isinstance(getattr(d, "support", None), tuple):
         x = tuple(x[..., i].reshape(x.shape[:-1] + e) for i, e in enumerate(d.event_shape))
@@ -54,7 +63,7 @@ def _read_data(data: Numbers, d: Any) -> np.ndarray:
     pair = isinstance(data, tuple) and isinstance(getattr(d, "support", None), tuple)
     x = np.asarray(as_array("data", data), float)
     x, dim = x.T if pair else x, _dimension(d)
-    width = dim + isinstance(d, Dirichlet)
+    width = dim + _on_simplex(d)
     if x.shape[1:] != (width,) and not (x.ndim == 1 == width):
         wanted = "(N,)" if width == 1 else f"(N, {width})"
         raise ValueError(f"data must have shape {wanted}, but has shape {x.shape}")
@@ -79,7 +88,7 @@ def _curves(ax: Axes, d: Any, own: Span, view: Span, **style: Any) -> tuple[list
     """A line for each member, and how high the axis must reach."""
     # Each member has a grid of its own too, so that a narrow one is not stepped over.
     grids = np.broadcast_arrays(*(np.linspace(*span, _POINTS) for span in (own.padded(), view)))
-    x = np.sort(np.concatenate(grids), 0).astype(d._dtype)
+    x = np.sort(np.concatenate(grids), 0).astype(dtype_of(d))
     if marks := _is_discrete(d) and np.ptp(view) <= _MOST_COUNTS:
         x = np.arange(math.ceil(view.low.item()), math.floor(view.high.item()) + 1.0)
         x = np.broadcast_to(x[:, None, None], (len(x), *d.batch_shape, 1))
@@ -131,11 +140,11 @@ def _frame(ax: Axes, view: Span, top: float, xlabel: str, ylabel: str, had_data:
 
 
 def _lines(ax: Axes | None, d: Any, draws: np.ndarray, data: Any, **style: Any) -> tuple:
-    if is_angle(d):
+    if _is_angle(d):
         draws, data = _turned(draws, draws), None if data is None else _turned(data, draws)
     own = Span.of(draws)
     view = own.whole(*([] if data is None else [Span.of(data)])).padded()
-    ax = axes(ax, polar=is_angle(d) and np.ptp(view) > _NARROW_ARC)
+    ax = axes(ax, polar=_is_angle(d) and np.ptp(view) > _NARROW_ARC)
     if ax.name == "polar":
         centre = np.angle(np.exp(1j * draws).mean((0, 1), keepdims=True))[0]
         view = Span(centre - np.pi, centre + np.pi)
@@ -144,7 +153,7 @@ def _lines(ax: Axes | None, d: Any, draws: np.ndarray, data: Any, **style: Any) 
     had_data = ax.has_data()
     lines, top = _curves(ax, d, own, view, **style)
     top = top if data is None else max(top, _bars(ax, data, view, _is_discrete(d)))
-    names = "angle in radians" if is_angle(d) else "value"
+    names = "angle in radians" if _is_angle(d) else "value"
     _frame(ax, view, top, names, "probability" if _is_discrete(d) else "density", had_data)
     return ax, lines
 
@@ -168,7 +177,7 @@ def _contours(ax: Axes, d: Any, draws: np.ndarray, data: Any, **style: Any) -> l
         ax.scatter(
             dots[:, 0], dots[:, 1], s=np.clip(3000 / len(dots), 1, 12), color="0.6", zorder=0, lw=0
         )
-    names = ("mean", "precision") if isinstance(d, NormalGamma) else ("value[0]", "value[1]")
+    names = (d if isinstance(d, Distribution) else Distribution)._value_names
     ax.set(xlabel=names[0], ylabel=names[1])
     ax.use_sticky_edges = False
     ax.locator_params(nbins=6)
@@ -239,7 +248,7 @@ def update(
     first = len(ax.lines) if ax is not None else 0
     ax = density(posterior, labels=labels, ax=ax)
     ax.set_xlabel(model._unknown)
-    if model._improper:
+    if is_improper(model):
         return ax
     prior = picked(marginals(model.prior)[0], valid_members(posterior, _MOST_CURVES))
     own, (left, right) = Span.of(typical_values(prior)), ax.get_xlim()  # type: ignore[arg-type]
@@ -248,7 +257,7 @@ def update(
     view = Span(wanted.low.clip(left - reach, left), wanted.high.clip(right, right + reach))
     lines = list(ax.lines)[first:]
     dashed, top = _curves(ax, prior, own, view, linestyle="--", linewidth=1, color="0.45")
-    if any(np.ptp(np.asarray(parameter)) for parameter in prior._shown().values()):
+    if any(np.ptp(np.asarray(parameter)) for parameter in jax.tree.leaves(prior)):
         for line, match in zip(dashed, lines, strict=True):
             line.set(color=match.get_color(), alpha=match.get_alpha())
     else:

@@ -8,17 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from prmljax.core.batched import Batched
-from prmljax.core.inputs import is_traced
-from prmljax.distributions.dirichlet import Dirichlet
-from prmljax.distributions.gamma import Gamma
-from prmljax.distributions.independent import Independent
-from prmljax.distributions.inverse_gamma import InverseGamma
-from prmljax.distributions.multivariate_normal import MultivariateNormal
-from prmljax.distributions.multivariate_student_t import MultivariateStudentT
-from prmljax.distributions.normal import Normal
-from prmljax.distributions.student_t import StudentT
-from prmljax.distributions.wishart import InverseWishart, Wishart
-from prmljax.numerics.matrices import square_norm
+from prmljax.core.distribution import Distribution
+from prmljax.data.inputs import is_traced
 
 _DRAWS = 8192
 
@@ -47,25 +38,7 @@ def valid_members(d: Any, most: int | None = None) -> np.ndarray:
 
 def marginals(d: Any) -> tuple[Any, str]:
     """A distribution of scalars, with any coordinates on a last batch axis, and what they are."""
-    if hasattr(d, "mean_marginal"):
-        return marginals(d.mean_marginal())[0], "mean"
-    if isinstance(d, Independent):
-        return marginals(d.base)
-    if isinstance(d, Dirichlet):
-        return d.marginal(np.arange(d.event_shape[0])), "probability"
-    if isinstance(d, MultivariateNormal):
-        return Normal._unchecked(loc=d.loc, scale=d.std), "value"
-    if isinstance(d, MultivariateStudentT | Wishart | InverseWishart):
-        df, squares = d.df[..., None], square_norm(d.scale_tril)
-        if isinstance(d, MultivariateStudentT):
-            return StudentT._unchecked(df=df, loc=d.loc, scale=jnp.sqrt(squares)), "value"
-        if isinstance(d, Wishart):
-            return Gamma._unchecked(concentration=df / 2, rate=0.5 / squares), "diagonal entry"
-        shape = (df - squares.shape[-1] + 1) / 2
-        return InverseGamma._unchecked(concentration=shape, scale=squares / 2), "diagonal entry"
-    if d.event_shape:
-        raise ValueError(f"a {type(d).__name__} of shape {d.event_shape} has no marginals to draw")
-    return d, "value"
+    return d._scalar_marginals() if isinstance(d, Distribution) else (d, "value")
 
 
 class Span(NamedTuple):

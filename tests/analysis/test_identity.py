@@ -8,6 +8,7 @@ from scipy import stats
 
 import prmljax as pj
 from prmljax import __main__ as command
+from tests.registry.families import FAMILIES
 from tests.user_families import InverseGaussian, Rayleigh
 
 pytestmark = pytest.mark.logic
@@ -84,7 +85,8 @@ def test_the_command_checks_every_family(capsys):
     assert command._main([]) == 0
     output = capsys.readouterr().out
     assert jax.devices()[0].device_kind in output
-    assert "19 of 19 families pass" in output
+    count = sum(issubclass(cls, pj.ExponentialFamily) for cls in {case.kind for case in FAMILIES})
+    assert f"{count} of {count} families pass" in output
 
 
 def test_the_command_fails_with_a_family(monkeypatch, capsys):

@@ -6,10 +6,10 @@ import chex
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import prmljax as pj
+from prmljax import extend
 from tests.oracle import exactly, member
 from tests.registry.families import BY_CLASS, each
 from tests.registry.models import MODELS, ROWS, predictive_log_prob, summary
@@ -22,7 +22,15 @@ GROUPED = {"groups": IDS, "num_groups": 4}
 
 
 def assert_same(*models):
-    chex.assert_trees_all_close(*map(summary, models), rtol=1e-5, atol=2e-6)
+    """A NaN agrees with nothing."""
+    summaries = jax.device_get(list(map(summary, models)))
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(summaries))
+    chex.assert_trees_all_close(*summaries, rtol=1e-5, atol=2e-6)
+
+
+@each(MODELS)
+def test_the_checks_that_users_run(case):
+    extend.check_model(case.make(), **case.rows())
 
 
 @each(MODELS)

@@ -12,6 +12,7 @@ from scipy import integrate
 import prmljax as pj
 from tests.oracle import assert_within_budget, exactly, member
 from tests.registry.families import FAMILIES, each
+from tests.tracing import QUICK_COMPILE
 
 SIZE = 24
 
@@ -30,10 +31,13 @@ def test_over_the_whole_range(case, dtype):
         for k, v in params.items()
     }
 
+    # The draws only say where to look, and optimising a sampler takes seconds.
+    draw = jax.jit(lambda d: d.sample(jax.random.key(0)), compiler_options=QUICK_COMPILE)
+    x = jax.device_get(draw(case.cls(**params)))
+
     @jax.jit
-    def compute(params, near):
+    def compute(params, near, x):
         d = case.cls(**params)
-        x = d.sample(jax.random.key(0))
 
         def scaled(factor):
             value = jnp.where(moved, (params[first].T * factor).T, params[first])
@@ -42,7 +46,7 @@ def test_over_the_whole_range(case, dtype):
         value, pullback = jax.vjp(scaled, np.ones(SIZE, dtype))
         entropy = d.entropy() if case.entropy else None
         kl = pj.kl_divergence(d, case.cls(**near)) if case.kl else None
-        return x, value, pullback(np.ones(SIZE, dtype))[0], entropy, kl
+        return value, pullback(np.ones(SIZE, dtype))[0], entropy, kl
 
     def true_slope(params, x):
         h = mp.mpf("1e-12")
@@ -51,7 +55,7 @@ def test_over_the_whole_range(case, dtype):
         )
         return (up - down) / (2 * h)
 
-    x, log_prob, slope, entropy, kl = compute(params, near)
+    log_prob, slope, entropy, kl = compute(params, near, x)
     assert log_prob.dtype == dtype
     assert_within_budget(log_prob, lambda params, x: case.log_prob(**params, x=x), params, x)
     with mp.workdps(70):
@@ -100,8 +104,7 @@ def test_moments_are_those_of_the_density(case):
 @each(FAMILIES, lambda case: "mode" not in case.lacks)
 def test_no_draw_is_more_probable_than_the_mode(case):
     d = case.make()
-    draws = d.sample(jax.random.key(0), 2000)
-    assert (d.log_prob(draws).max(0) <= d.log_prob(d.mode) + 1e-5).all()
+    assert (d.log_prob(case.draws()).max(0) <= d.log_prob(d.mode) + 1e-5).all()
 
 
 @pytest.mark.logic

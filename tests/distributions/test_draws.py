@@ -23,7 +23,7 @@ def assert_mean(draws, want):
 @each(FAMILIES)
 def test_draws_have_the_moments_of_the_distribution(case):
     d, other = case.make(), case.cls(**case.others)
-    x = d.sample(KEY, DRAWS)
+    x = case.draws()
     assert np.isfinite(d.log_prob(x)).all()
     if not case.circular:
         for draws, mean, variance in zip(
@@ -142,8 +142,9 @@ def test_vmap_over_keys_equals_separate_calls():
     np.testing.assert_allclose(mapped, [d.sample(key, 1000) for key in keys], rtol=1e-5)
 
 
-LOC, MATRIX = np.array([1.0, -2.0]), np.array([[2.0, 0.6], [0.6, 1.0]])
-WAY = np.array([0.6, -0.8])
+# Of three dimensions, as above, so that the compiled samplers are shared.
+LOC, WAY = np.array([1.0, -2.0, 0.5]), np.array([0.6, -0.8, 0.3])
+MATRIX = np.array([[2.0, 0.6, -0.3], [0.6, 1.0, 0.2], [-0.3, 0.2, 1.5]])
 SPAN, INVERSE_SPAN = WAY @ MATRIX @ WAY, WAY @ np.linalg.solve(MATRIX, WAY)
 # For each family of arrays, a function of a draw whose distribution is known.
 PROJECTIONS = {
@@ -151,16 +152,16 @@ PROJECTIONS = {
     "Multinomial": ((10**7, [0.2, 0.5, 0.3]), lambda x: x[:, 1], stats.binom(10**7, 0.5)),
     "DirichletMultinomial": ((30, [0.5, 2, 1]), lambda x: x[:, 2], stats.betabinom(30, 1, 2.5)),
     "MultivariateNormal": ((LOC, MATRIX), lambda x: (x - LOC) @ WAY, stats.norm(0, SPAN**0.5)),
-    "Wishart": ((1.3, MATRIX), lambda x: x @ WAY @ WAY / SPAN, stats.chi2(1.3)),
-    "InverseWishart": ((2.5, MATRIX), lambda x: SPAN / (x @ WAY @ WAY), stats.chi2(1.5)),
+    "Wishart": ((2.3, MATRIX), lambda x: x @ WAY @ WAY / SPAN, stats.chi2(2.3)),
+    "InverseWishart": ((3.5, MATRIX), lambda x: SPAN / (x @ WAY @ WAY), stats.chi2(1.5)),
     "NormalGamma": ((1, 4, 1.5, 6), lambda x: x[0], stats.t(3, 1)),
     "NormalWishart": (
-        (LOC, 2, 4, MATRIX),
+        (LOC, 2, 5, MATRIX),
         lambda x: (x[0] - LOC) @ WAY,
         stats.t(3, 0, (INVERSE_SPAN / 6) ** 0.5),
     ),
     "NormalInverseWishart": (
-        (LOC, 2, 4, MATRIX),
+        (LOC, 2, 5, MATRIX),
         lambda x: (x[0] - LOC) @ WAY,
         stats.t(3, 0, (SPAN / 6) ** 0.5),
     ),
@@ -179,7 +180,7 @@ def test_goodness_of_fit_of_the_multivariate_t():
         np.asarray(pj.MultivariateStudentT(1.5, LOC, scale_matrix=MATRIX).sample(KEY, 200_000))
         - LOC
     )
-    assert_fits((x * np.linalg.solve(MATRIX, x.T).T).sum(1) / 2, stats.f(2, 1.5))
+    assert_fits((x * np.linalg.solve(MATRIX, x.T).T).sum(1) / 3, stats.f(3, 1.5))
 
 
 def test_a_rare_class_among_many_keeps_its_chance():

@@ -34,7 +34,7 @@ def has_fit(case):
 def drawn(case):
     d = case.make(**HEAVY.get(case.name, {}))
     known = {"total_count": d.total_count} if "total_count" in case.params else {}
-    return d, jax.tree.map(np.asarray, d.sample(jax.random.key(1), ROWS)), known
+    return d, jax.tree.map(lambda x: x[:ROWS], case.draws(**HEAVY.get(case.name, {}))), known
 
 
 @jax.jit

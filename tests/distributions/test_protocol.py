@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import prmljax as pj
+from prmljax import extend
 from tests.oracle import member
 from tests.registry.families import FAMILIES, each
 from tests.tracing import assert_derivatives, assert_plain_float32, between, blend, compilations
@@ -44,6 +45,11 @@ def everything(case, d, x, other):
 
 def arguments(case):
     return case.make(), case.x, case.cls(**case.others)
+
+
+@each(FAMILIES)
+def test_the_checks_that_users_run(case):
+    extend.check_family(case.make())
 
 
 @each(FAMILIES)

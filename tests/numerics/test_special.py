@@ -8,8 +8,8 @@ import pytest
 from jax.extend.random import threefry_2x32
 
 import prmljax as pj
-from prmljax.numerics import saddle
-from prmljax.numerics.rejection import threefry
+from prmljax.numerics.random.rejection import threefry
+from prmljax.numerics.special import saddle
 from tests.oracle import assert_within_budget, exactly, lbeta, lg, ln, log_uniform, psi
 from tests.tracing import assert_derivatives, blend
 

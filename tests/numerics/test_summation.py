@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import prmljax as pj
-from prmljax.core import tally
+from prmljax.data import accumulator
 
 pytestmark = pytest.mark.logic
 RNG = np.random.default_rng
@@ -60,7 +60,7 @@ def test_equal_terms_do_not_drift_among_many_groups(dtype):
 
 
 def test_blocks_of_a_table_add_up_and_errors_keep_their_row(monkeypatch):
-    monkeypatch.setattr(tally, "_NUMBERS", 256)
+    monkeypatch.setattr(accumulator, "_NUMBERS", 256)
     x, ids = RNG(0).normal(1e3, 1, 1111).astype("f4"), RNG(1).integers(5, size=1111)
     model = pj.NormalModel.noninformative()
     found = model.update(x, groups=ids, num_groups=5)

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-from prmljax.numerics import padding, summation
+from prmljax.numerics.reductions import padding, summation
 
 pytestmark = pytest.mark.logic
 

@@ -5,11 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, PartitionSpec as P
 
 import prmljax as pj
-from prmljax.numerics.sharding import map_rows
+from prmljax.numerics.reductions.sharding import map_rows
 from tests.registry.families import each
 from tests.registry.models import MODELS
 from tests.runtime.devices import each_kind_of_axis, is_split, mesh_of, place, resized, traffic

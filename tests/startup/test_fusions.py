@@ -6,9 +6,10 @@ import pytest
 
 import prmljax as pj
 from prmljax.conjugate import model as conjugate
-from prmljax.core import estimation, tally, univariate
-from prmljax.distributions import em
+from prmljax.core import estimation, univariate
+from prmljax.data import accumulator
 from prmljax.fitting import empirical_bayes
+from prmljax.mixtures import mixture as mixtures
 
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(70_000, size=300_000)
@@ -28,9 +29,9 @@ def mixture():
 
 
 BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supported jax
-    "BernoulliModel.update": (tally, "_of_block", clicks, 20),
+    "BernoulliModel.update": (accumulator, "_of_block", clicks, 20),
     "NormalModel.update": (
-        tally,
+        accumulator,
         "_of_block",
         lambda: pj.NormalModel.noninformative().update(X, **GROUPED),
         45,
@@ -45,7 +46,7 @@ BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supp
     "Beta.interval": (univariate, "_interval", lambda: pj.Beta(SHAPES, 2.0).interval(), 88),
     "StudentT.interval": (univariate, "_interval", lambda: pj.StudentT(SHAPES).interval(), 88),
     "Gamma.fit": (estimation, "_fitted", lambda: pj.Gamma.fit(np.exp(X)), 78),
-    "Mixture.fit": (em, "_restarted", mixture, 165),
+    "Mixture.fit": (mixtures, "_restarted", mixture, 165),
 }
 
 

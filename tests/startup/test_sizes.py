@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-from prmljax.numerics import members, padding
+from prmljax.numerics.reductions import members, padding
 from tests.registry.families import FAMILIES, each
 from tests.tracing import compilations
 

@@ -1,0 +1,79 @@
+"""The classes that a file may hold, by the names that they go by there."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+C = TypeVar("C", bound=type)
+_PACKAGE = __name__.partition(".")[0]
+_CLASSES: dict[str, Any] = {}
+
+
+class UnknownError(Exception):
+    """A class or a part in a file that this process does not have."""
+
+    def __init__(self, what: str, name: str) -> None:
+        lacking = "this release does not know; if a newer one wrote it, upgrade prmljax"
+        if "." in name:
+            lacking = "this process does not know; first import the code that registers it"
+        super().__init__(f"{what}, which {lacking}")
+
+
+def is_builtin(cls: type) -> bool:
+    return cls.__module__.startswith(f"{_PACKAGE}.")
+
+
+def register(name: str) -> Callable[[C], C]:
+    """A decorator that lets a family or a model be saved, under a name such as `"mylab.Pareto"`.
+
+    A file holds that name and the class's fields, so keep both. `pj.load` imports nothing: the
+    class must have been defined by then. Defining it again, as in a notebook, replaces it.
+    """
+    if not isinstance(name, str):
+        raise TypeError('register takes a name, as in `@register("mylab.Pareto")`')
+
+    def decorate(cls: C) -> C:
+        if not hasattr(cls, "_from_saved"):
+            raise TypeError(f"{cls.__name__} is not a distribution or a model")
+        if not is_builtin(cls) and not re.fullmatch(r"[^.]+(\.[^.]+)+", name):
+            raise ValueError(
+                f"a name needs your own prefix, as in 'mylab.{cls.__name__}', not {name!r}"
+            )
+        old = _CLASSES.get(name, cls)
+        if (old.__module__, old.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise ValueError(f"{name!r} is the name of {old.__module__}.{old.__qualname__} already")
+        _CLASSES[name], cls._saved_name = cls, name  # type: ignore[attr-defined]
+        return cls
+
+    return decorate
+
+
+def saved_name(cls: type) -> str | None:
+    """A subclass does not inherit it."""
+    return vars(cls).get("_saved_name")
+
+
+def registered(name: str) -> Any:
+    """This library's own classes are loaded on first use, under the names that they export."""
+    if name[:1].isupper():
+        getattr(sys.modules[_PACKAGE], name, None)
+    if name not in _CLASSES:
+        raise UnknownError(f"the class {name!r}", name)
+    return _CLASSES[name]
+
+
+def all_registered() -> list[Any]:
+    for name in filter(lambda name: name[0].isupper(), sys.modules[_PACKAGE].__all__):
+        getattr(sys.modules[_PACKAGE], name)
+    return [_CLASSES[name] for name in sorted(_CLASSES)]
+
+
+def check_parts(cls: type, given: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(given) - set(known):
+        name = saved_name(cls) or cls.__name__
+        raise UnknownError(f"the part {min(unknown)!r} of {name}", name)
+
+
+def user_classes() -> tuple[type, ...]:
+    return tuple(cls for cls in _CLASSES.values() if not is_builtin(cls))

@@ -1,0 +1,126 @@
+"""The free parameters of any pytree, as unconstrained arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import Batched, keywords_of
+from prmljax.data.inputs import Frozen, as_floats
+from prmljax.data.pytree import Pytree
+from prmljax.numerics.special.bijections import IDENTITY, Bijection
+
+Raw = dict[str, Array]
+
+
+class Leaf(NamedTuple):
+    path: str
+    value: Any
+    bijection: Bijection | None
+    """None if the leaf is not a parameter, or is frozen."""
+    owner: Any
+    field: str
+    names: set[str]
+    """The paths that reach it."""
+    frozen: bool = False
+
+
+def _walk(node: Any, path: str, names: set[str], owner: Any, field: str) -> Iterator[Leaf]:
+    ours = isinstance(owner, Batched)
+    if ours and field in owner._fixed:
+        yield from (Leaf(path, x, None, owner, field, names) for x in jax.tree.leaves(node))
+    elif not jax.tree_util.all_leaves([node]):
+        for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+            name = shown = jax.tree_util.keystr((key,), simple=True)
+            steps = {name}
+            if isinstance(node, Batched):
+                shown, steps = name.lstrip("_"), keywords_of(type(node), name)
+            longer = {_joined(start, step) for start in names for step in steps}
+            yield from _walk(child, _joined(path, shown), longer, node, name)
+    elif ours and field in owner._constraints():
+        yield Leaf(path, node, owner._bijection(field), owner, field, names)
+    elif isinstance(node, float) or eqx.is_inexact_array(node):
+        value = jnp.asarray(as_floats({path or "the parameter": node})[0])
+        yield Leaf(path, value, IDENTITY, owner, field, names)
+    else:
+        yield Leaf(path, node, None, owner, field, names)
+
+
+def _joined(*steps: str) -> str:
+    return ".".join(filter(None, steps))
+
+
+def leaves_of(obj: Any, frozen: Sequence[str] = ()) -> list[Leaf]:
+    """Every leaf, in the order of `jax.tree.leaves`. This is the one reader of `frozen`."""
+    leaves, held = list(_walk(obj, "", {""}, None, "")), set[int]()
+    for wanted in (frozen,) if isinstance(frozen, str) else frozen:
+        names = ((i, name) for i, leaf in enumerate(leaves) for name in leaf.names)
+        named = {i for i, name in names if f"{name}.".startswith(f"{wanted}.")}
+        if not named:
+            known = ", ".join(leaf.path for leaf in leaves if leaf.bijection)
+            raise ValueError(f"frozen names {wanted!r}, but the parameters are: {known}")
+        held |= named
+    return [
+        x._replace(bijection=None, frozen=True) if i in held else x for i, x in enumerate(leaves)
+    ]
+
+
+def frozen_fields(obj: Any, frozen: Sequence[str]) -> Frozen:
+    """The names of the fields, at any depth, that these paths hold."""
+    return frozenset(leaf.field for leaf in leaves_of(obj, frozen) if leaf.frozen)
+
+
+class Constrain(Pytree):
+    """Rebuilds an object from its raw parameters."""
+
+    _arrays: list[Any]
+    _maps: tuple[tuple[str, Bijection] | None, ...] = eqx.field(static=True)
+    _others: tuple[Any, ...] = eqx.field(static=True)
+    _structure: Any = eqx.field(static=True)
+
+    def __call__(self, raw: Raw) -> Any:
+        leaves = [
+            free[1].to_value(raw[free[0]]) if free else other if fixed is None else fixed
+            for free, fixed, other in zip(self._maps, self._arrays, self._others, strict=True)
+        ]
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def log_det_jacobian(self, raw: Raw) -> Array:
+        """ln |det ∂(stored parameters)/∂raw|, summed over the batch.
+
+        A simplex counts by its first K − 1 entries, and a matrix by the triangle of its factor.
+        """
+        terms = [
+            bijection.log_slopes(raw[path]).sum() for path, bijection in filter(None, self._maps)
+        ]
+        return jnp.asarray(sum(terms))
+
+
+def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain]:
+    """Split a pytree into raw parameters, and a function that builds it from any such.
+
+    `raw` is a dict from paths, such as `"head.scale"`, to arrays. Distributions may stand beside
+    ordinary floats, which are taken as they are. Integers, `total_count`, a model's statistics,
+    a histogram's edges and whatever lies under a path in `frozen` stay fixed.
+
+    >>> raw, constrain = pj.unconstrain(pj.Binomial(10, 0.5))
+    >>> raw, constrain(raw)
+    ({'probs': Array(0., dtype=float32)}, Binomial(total_count=10., probs=0.5))
+    """
+    raw: Raw = {}
+    maps, fixed, others = [], [], []
+    for leaf in leaves_of(obj, frozen):
+        free = leaf.bijection
+        if free and leaf.path in raw:
+            raise ValueError(f"two parameters have the path {leaf.path!r}")
+        if free:
+            raw[leaf.path] = free.to_raw(leaf.value)
+        is_array = isinstance(leaf.value, Array | np.ndarray)
+        maps.append((leaf.path, free) if free else None)
+        fixed.append(leaf.value if is_array and not free else None)
+        others.append(None if is_array else leaf.value)
+    return raw, Constrain(fixed, tuple(maps), tuple(others), jax.tree.structure(obj))

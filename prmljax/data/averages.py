@@ -1,0 +1,97 @@
+"""Weighted means over the rows of a table, and equations in one unknown that are built of them."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import epsilon, share, trailing
+from prmljax.numerics.reductions.summation import Outer
+from prmljax.numerics.solvers.fixed_point import solve_fixed_point
+
+
+def along(weight: Array, x: Array) -> Array:
+    """`weight`, with axes of length 1 for the event of `x`."""
+    return trailing(weight, max(0, x.ndim - weight.ndim))
+
+
+def means(rows: Rows, term: Callable[..., tuple], *table: Array) -> tuple[Array, tuple[Array, ...]]:
+    """The total weight, and the mean of each part of `term(*columns, *table)`; 0 with no rows."""
+
+    def weighted(w: Array, part: Any) -> Any:
+        if isinstance(part, Outer):
+            return Outer(
+                weighted(w, part.left), jnp.where(along(w, part.right) == 0, 0, part.right)
+            )
+        return along(w, part) * jnp.where(along(w, part) == 0, 0, part)
+
+    count, *sums = rows.sum(lambda w, *at: (w, *(weighted(w, x) for x in term(*at))), *table)
+    return count.value, tuple(share(x.value, along(count.value, x.value)) for x in sums)
+
+
+class Range(NamedTuple):
+    """Where to look for the logarithm of a size, such as a concentration.
+
+    Far above `scale`, the family is its limit as nearly as floats can tell.
+    """
+
+    least: Array
+    scale: Array
+
+    @property
+    def ends(self) -> tuple[Array, Array]:
+        return jnp.log(self.least), jnp.log(self.scale) - 0.6 * math.log(epsilon(self.scale))
+
+    def moving(self, new: Array, old: Array) -> Array:
+        """Above the scale a size matters ever less, and its root is ever less sharp."""
+        slack = epsilon(new) ** 0.55 * jnp.maximum(1, jnp.exp(new) / self.scale)
+        return abs(new - old) > jnp.minimum(slack, 0.3)
+
+    def size(self, u: Array) -> tuple[Array, Array]:
+        """The size, which from the top goes on to the limit; and whether it is inside."""
+        low, high = self.ends
+        top = u > high - 0.5
+        return jnp.where(top, self.scale / epsilon(u), jnp.exp(u)), ~top & (u > low + 0.5)
+
+
+def falling_step(value: Array, slope: Array) -> Array:
+    """Newton's step to the root of a function that falls through it, of 2 at most."""
+    usable = (slope < 0) & jnp.isfinite(value)
+    step = jnp.where(usable, value, 0) / jnp.where(usable, -slope, 1)
+    return jnp.where(usable, step.clip(-2, 2), jnp.where(value > 0, 2.0, -2.0))
+
+
+def solve_score(
+    rows: Rows,
+    term: Callable[..., tuple],
+    ratio: Callable[..., Array],
+    start: Array,
+    within: Range,
+    table: tuple[Array, ...],
+) -> tuple[Array, Array, Array]:
+    """The size at which a falling ratio of means is 1; whether it converged, and is inside.
+
+    The means are of `term(*columns, *table, size)`, and the ratio is `ratio(*means)`.
+    """
+
+    def with_slopes(*at: Array) -> tuple:
+        values, slopes = jax.jvp(partial(term, *at[:-1]), at[-1:], at[-1:])
+        return *values, *slopes
+
+    def update(u: Array, params: tuple) -> Array:
+        rows, within, table = params
+        found = means(rows, with_slopes, *table, jnp.exp(u))[1]
+        values, slopes = found[: len(found) // 2], found[len(found) // 2 :]
+        miss = jax.jvp(lambda *m: jnp.log(ratio(*m)), values, slopes)
+        return (u + falling_step(*miss)).clip(*within.ends)
+
+    within = jax.lax.stop_gradient(within)
+    start = jnp.nan_to_num(jnp.log(start)).clip(*within.ends)
+    u, converged = solve_fixed_point(update, within.moving, start, (rows, within, table))
+    size, inside = within.size(u)
+    return size, converged, inside

@@ -1,0 +1,102 @@
+"""The total weight, the mean and the scatter Σ w (x − mean)(x − mean)ᵀ of scalars or vectors."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import any_true, epsilon, share, trailing
+from prmljax.numerics.linalg.matrices import diagonal, outer, symmetric
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.summation import Outer
+
+_EXACT_ROWS = 5  # float64 holds n Σx² and (Σx)² exactly for so many close float32 numbers
+_LOOKED_AT, _PIVOT_BITS = 32, 10
+
+
+def _rank(rows: Rows) -> int:
+    return rows.schema.columns[0][1].ndim
+
+
+def _powers(w: Array, x: Array, rank: int) -> tuple[Array, Array | Outer]:
+    first = trailing(w, rank) * x
+    return first, Outer(first, x) if rank else first * x
+
+
+def _about(rows: Rows, count: Array, pivot: Array) -> tuple[Total, Total]:
+    """The mean and the scatter, exact for any pivot. One near the mean leaves nothing to cancel."""
+    rank, pivot = _rank(rows), lax.stop_gradient(pivot)
+    first, second = rows.sum(lambda w, x, pivot: _powers(w, x - pivot, rank), pivot)
+    shift = share(first.value, trailing(count, rank))
+    squares = diagonal(second.value) if rank else second.value
+    constant = first.value * shift >= (1 - 16 * epsilon(shift)) * squares
+    if rank:
+        scatter = Total(*map(symmetric, second)).plus(-outer(shift) * trailing(count, 2))
+        constant = constant[..., None] | constant[..., None, :]
+    else:
+        scatter = second.plus(-first.value * shift)
+    return Total.of(pivot).plus(shift), scatter.zeroed(constant)
+
+
+def centred_moments(rows: Rows) -> tuple[Total, Total, Total]:
+    """In two passes, whose products are of the data's own type."""
+    rank = _rank(rows)
+    count, total = rows.count_and_sum(lambda w, x: (trailing(w, rank) * x,))
+    return count, *_about(rows, count.value, share(total.value, trailing(count.value, rank)))
+
+
+def _common_pivot(rows: Rows) -> Array:
+    """A number of few bits near the first scalars, if those are far from 0; and otherwise 0."""
+    first = rows.columns[0][:_LOOKED_AT]
+    if _rank(rows):
+        return jnp.zeros((), first.dtype)
+    if rows.count is not None:
+        first = jnp.where(jnp.arange(len(first), dtype=jnp.int32) < rows.count, first, first[0])
+    first = jnp.where(jnp.isnan(first), first[0], first)
+    pivot = lax.reduce_precision(first.mean(), 8, _PIVOT_BITS)
+    return jnp.where(abs(first - pivot).max() < abs(pivot) / 4, pivot, 0)
+
+
+@jax.custom_jvp
+def moments(rows: Rows) -> tuple[Total, Total, Total]:
+    """For the rows of one shard, from one pass of sums about one pivot, in a wider type.
+
+    Σ w d² − (Σ w d)² / Σ w cancels for a member far from it. So a centred pass follows unless
+    the worst rounding of those sums is below that of the result, for every member. Rows without
+    groups are always centred, as two vectorised passes in float32 are quicker than one in float64.
+    """
+    x, rank = rows.columns[0], _rank(rows)
+    length, unweighted = len(x), rows.weights is None
+    if rows.ids is None or x.dtype == jnp.float64:
+        return centred_moments(rows)
+    wanted = epsilon(x)
+
+    def finish(count: Array, first: Array, second: Array, pivot: Array) -> tuple[Array, ...]:
+        n, product = trailing(count, 2 * rank), outer(first) if rank else first * first
+        scatter = share(n * (symmetric(second) if rank else second) - product, n)
+        n, own, whole = trailing(count, rank), scatter, second
+        own, whole = (diagonal(own), diagonal(whole)) if rank else (own, whole)
+        roundings = (n if unweighted else length) + 4
+        safe = (own >= roundings * (epsilon(own) / wanted) * whole) & (own < jnp.inf)
+        offset = share(first, n)
+        if unweighted and epsilon(own) < wanted:
+            # The offsets are then multiples of the data's last place, and no larger than the data.
+            close = (pivot == 0) | (abs(offset) < abs(pivot) / 2)
+            safe |= close & (n <= (1 if rank else _EXACT_ROWS))
+        return offset + jnp.where(n == 0, 0, pivot), scatter, (~safe).astype(own.dtype)
+
+    def term(w: Array, x: Array, pivot: Array) -> tuple:
+        return _powers(w, x - pivot, rank)
+
+    options = {"finish": finish, "scalars": (_common_pivot(rows),)}
+    count, mean, scatter, unsafe = rows.count_and_sum(term, **options)
+    again = partial(_about, rows, count.value, mean.value)
+    mean, scatter = lax.cond(any_true(unsafe.value), again, lambda: (mean, scatter))
+    return count, mean, scatter
+
+
+@moments.defjvp
+def _moments_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
+    return moments(*primals), jax.jvp(centred_moments, primals, tangents)[1]

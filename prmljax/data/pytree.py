@@ -1,0 +1,75 @@
+"""The base of every public object."""
+
+import dataclasses
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+
+if TYPE_CHECKING:  # Equinox's own would have a checker refuse a number for a field of arrays
+
+    class Module:
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+else:
+    from equinox import Module
+
+T = TypeVar("T")
+_NAMES: dict[type, tuple[str, ...]] = {}
+_BOUND: dict[Any, Any] = {}
+"""For each method, the structure of its bound form around the object."""
+
+
+class Pytree(Module):
+    """An immutable pytree. It hashes by identity, as `jax.jit(obj.method)` needs."""
+
+    if not TYPE_CHECKING:  # a checker would allow any attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            """As in Equinox, a public method is bound as a pytree, but without a constructor.
+
+            That constructor takes longer than most calls on small arrays do.
+            """
+            found = object.__getattribute__(self, name)
+            if type(found) is not MethodType or name[0] == "_" or found.__self__ is not self:
+                return found
+            if found.__func__ not in _BOUND:
+                bound = super().__getattribute__(name)
+                _BOUND[found.__func__] = jax.tree.structure(bound, lambda x: x is self)
+            return _BOUND[found.__func__].unflatten([self])
+
+        def __hash__(self) -> int:
+            return id(self)
+
+        def __eq__(self, other: object) -> bool:
+            return self is other
+
+
+def field_names(cls: Any) -> tuple[str, ...]:
+    if cls not in _NAMES:
+        _NAMES[cls] = tuple(field.name for field in dataclasses.fields(cls))
+    return _NAMES[cls]
+
+
+def assemble(cls: type[T], /, **fields: Any) -> T:
+    """Build a dataclass from stored fields as they are. Those not given are None."""
+    new = object.__new__(cls)
+    for name in field_names(cls):
+        object.__setattr__(new, name, fields.get(name))
+    return new
+
+
+def fields_of(obj: Any) -> dict[str, Any]:
+    return {name: getattr(obj, name) for name in field_names(type(obj))}
+
+
+def replace(obj: T, /, **fields: Any) -> T:
+    """As `dataclasses.replace`, but without the constructor."""
+    return assemble(type(obj), **fields_of(obj) | fields)
+
+
+def field_metadata(cls: Any, key: str) -> dict[str, Any]:
+    return {f.name: f.metadata[key] for f in dataclasses.fields(cls) if f.metadata.get(key)}
+
+
+def static_names(cls: Any) -> set[str]:
+    return set(field_metadata(cls, "static"))

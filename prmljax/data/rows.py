@@ -1,0 +1,163 @@
+"""A table of observations on the device: which rows count, and sums over them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.data.constraints import Constraint, nonnegative
+from prmljax.data.inputs import Shape
+from prmljax.data.pytree import Pytree, replace
+from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.sharding import Split
+from prmljax.numerics.reductions.summation import sum_rows
+
+T = TypeVar("T")
+
+
+class Schema(NamedTuple):
+    """What a row must hold. Its tests work on NumPy and JAX arrays alike."""
+
+    columns: tuple[tuple[str, Constraint], ...]
+    """The name and the range of each column, `x` first."""
+    relation: tuple[str, Callable[..., Any]] | None = None
+    """A rule that ties `x` to the other columns, in words and as a test."""
+    coded: bool = False
+    """Whether `x` holds codes of classes, where −1 means missing, as it does for a group."""
+    terms: Callable[..., dict[str, Array]] | None = None
+    """For a model whose statistics are plain sums, what a row adds to each."""
+
+    def skipped(self, columns: tuple, weights: Any, omit: bool) -> Any:
+        """The rows that have no effect, whatever else they hold."""
+        skip = False if weights is None else weights == 0
+        if omit:
+            skip = skip | (columns[0] == -1) if self.coded else skip
+            for (_, constraint), x in zip(self.columns, columns, strict=True):
+                skip = skip | (x != x).any(tuple(range(-constraint.ndim, 0)))
+            skip = skip if weights is None else skip | (weights != weights)
+        return skip
+
+    def tests(self, columns: tuple, weights: Any) -> list[tuple[int, object, Any]]:
+        """(column number, rule, which rows keep it). The weights are the last column."""
+        rules = [constraint for _, constraint in self.columns]
+        found: list[tuple[int, object, Any]] = [
+            (i, rule, rule.contains(x))
+            for i, (rule, x) in enumerate(zip(rules, columns, strict=True))
+        ]
+        if weights is not None:
+            found.insert(0, (len(columns), nonnegative, nonnegative.contains(weights)))
+        if self.relation:
+            found.append((0, self.relation[0], self.relation[1](*columns)))
+        return found
+
+
+class Rows(Pytree):
+    """Columns with the row on axis 0, which broadcast against each other; a scalar is shared."""
+
+    columns: tuple[Array, ...]
+    weights: Array | None
+    ids: Array | None
+    schema: Schema = eqx.field(static=True)
+    omit: bool = eqx.field(static=True)
+    num_groups: int | None = eqx.field(static=True)
+    count: Any = None
+    """How many rows are real, in a block that was cut from a table. Its ids are then in range."""
+    real_groups: Any = None
+    """How many of its groups are real."""
+    split: Split = eqx.field(static=True, init=False, default=Split())
+    """How the rows lie on devices. It is read here, as a trace hides most of it."""
+
+    def __post_init__(self) -> None:
+        batch = self.batch_shape if self.num_groups is None else ()
+        self.split = Split.of((self.columns, self.weights, self.ids), len(batch))
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape of a sum over the rows."""
+        if self.num_groups is not None:
+            return (self.num_groups,)
+        x, constraint = self.columns[0], self.schema.columns[0][1]
+        return x.shape[1 : x.ndim - constraint.ndim]
+
+    def without_padded_groups(self, results: T) -> T:
+        """A group that only pads has no rows, so it takes the results of the first, not NaN."""
+        if self.real_groups is None or self.num_groups is None:
+            return results
+        real = jnp.arange(self.num_groups, dtype=jnp.int32) < self.real_groups
+        return jax.tree.map(lambda x: jnp.where(trailing(real, x.ndim - 1), x, x[:1]), results)
+
+    def by_shard(self, f: Callable[..., T], merge: Callable[[T, T], T], *table: Any) -> T:
+        """`f(rows, *table)` for the rows that each device holds, and the results merged."""
+        return self.split.reduce(f, merge, replace(self, split=Split()), *table)
+
+    def ids_in_range(self) -> Array:
+        ids = self.ids
+        if ids is None or self.num_groups is None or self.count is not None:
+            return jnp.array(True)
+        skip = self.schema.skipped(self.columns, self.weights, self.omit)
+        return (skip | ((ids >= -self.omit) & (ids < self.num_groups))).all()
+
+    def sum(
+        self,
+        term: Callable[..., tuple],
+        *table: Array,
+        finish: Callable[..., tuple] | None = None,
+        scalars: tuple[Array, ...] = (),
+    ) -> tuple[Total, ...]:
+        """Sum `term(weight, *columns, *table)`, each part of which must be a multiple of `weight`.
+
+        A skipped row comes with weight 0 and harmless values, and a bad one with NaN throughout.
+        `table` has an entry for each member of the batch. For the rows of one shard, `finish` and
+        `scalars` are as for `sum_rows`.
+        """
+        schema, omit = self.schema, self.omit
+
+        def masked(rows: tuple, table: tuple, *scalars: Array) -> tuple[Array, ...]:
+            columns, weights = rows
+            skip = jnp.asarray(schema.skipped(columns, weights, omit))
+            ok = jnp.array(True)
+            for _, _, kept in schema.tests(columns, weights):
+                ok &= kept
+            weights = jnp.ones((), columns[0].dtype) if weights is None else weights
+            clean = [
+                jnp.where(trailing(skip, rule.ndim), rule._inner_point(x), x)
+                for (_, rule), x in zip(schema.columns, columns, strict=True)
+            ]
+            ok |= skip
+            clean = [nan_unless(trailing(ok, max(0, x.ndim - ok.ndim)), x) for x in clean]
+            return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table, *scalars)
+
+        def of_shard(rows: Rows, *table: Array) -> tuple[Total, ...]:
+            extent = {k: getattr(rows, k) for k in ("ids", "num_groups", "count")}
+            arrays = rows.columns, rows.weights
+            return sum_rows(masked, arrays, table, scalars, finish=finish, **extent)
+
+        def merge(first: tuple, second: tuple) -> tuple[Total, ...]:
+            return tuple(map(Total.plus, first, second))
+
+        return self.by_shard(of_shard, merge, *table)
+
+    def count_and_sum(self, term: Callable[..., tuple], **options: Any) -> tuple[Total, ...]:
+        """The total weight, and then the same as `sum`."""
+        if self.ids is None or self.weights is not None:
+            return self.sum(lambda w, *columns: (w, *term(w, *columns)), **options)
+        count, *sums = self.sum(
+            lambda w, *columns: ((w > 0).astype(jnp.int32), *term(w, *columns)), **options
+        )
+        bad = jnp.isnan(sums[0].value).reshape(len(count.value), -1).any(1)
+        return count._replace(value=nan_unless(~bad, count.value)), *sums
+
+    def frequencies(self) -> Array:
+        """Each row's weight, which is 0 for padding and for a row that is skipped."""
+        x = self.columns[0]
+        skip = jnp.asarray(self.schema.skipped(self.columns, self.weights, self.omit))
+        skip = skip if self.ids is None else skip | (self.ids < 0)
+        number = trailing(
+            jnp.arange(len(x), dtype=jnp.int32), len(self.batch_shape) * (self.ids is None)
+        )
+        skip |= number >= (len(x) if self.count is None else self.count)
+        return jnp.where(skip, 0, jnp.ones((), x.dtype) if self.weights is None else self.weights)

@@ -1,0 +1,190 @@
+"""Sufficient statistics that are centred, compensated and mergeable."""
+
+import abc
+from functools import reduce
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.data.averages import along
+from prmljax.data.inputs import Shape, is_traced
+from prmljax.data.moments import moments
+from prmljax.data.pytree import Pytree, assemble, fields_of, replace
+from prmljax.data.rounding import is_rounded, warn_if_rounded
+from prmljax.data.rows import Rows
+from prmljax.data.table import Table
+from prmljax.numerics.elementary import epsilon, mask_invalid, share
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.padding import stored_all
+from prmljax.numerics.special.evidence import rate_pooling_loss, split_pooling_loss
+from prmljax.numerics.special.saddle import binomial_log_peak, poisson_log_pmf, split_deviance
+
+Events = tuple[tuple[str, Shape], ...]
+"""The name of each statistic, and its shape for one member."""
+
+
+class Statistics(Pytree):
+    """Every field is a `Total` of shape (*batch, *its own event)."""
+
+    count: Total
+    """The total weight of the rows."""
+    ranks: ClassVar[dict[str, int]] = {}
+    """The rank of the event, for fields that have one."""
+    averages: ClassVar[tuple[str, ...]] = ()
+    """The fields that do not grow with the weights."""
+
+    @classmethod
+    @abc.abstractmethod
+    def of_rows(cls, rows: Rows) -> Self: ...
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        """A bad row makes its member NaN, and an id out of range makes every member NaN."""
+        stats = rows.by_shard(cls.of_rows, cls.merged)
+        traced_ids = rows.ids is not None and rows.count is None
+        return mask_invalid(rows.ids_in_range(), stats) if traced_ids else stats
+
+    @classmethod
+    def empty(cls, batch: Shape, events: Events, dtype: np.dtype) -> Self:
+        zeros = iter(stored_all(*[(0, batch + e, dtype) for _, e in events for _ in range(2)]))
+        return cls.from_totals({name: Total(next(zeros), next(zeros)) for name, _ in events})
+
+    @classmethod
+    def from_totals(cls, totals: dict[str, Total]) -> Self:
+        return assemble(cls, **totals)
+
+    def totals(self) -> dict[str, Total]:
+        return fields_of(self)
+
+    def merged(self, other: Self) -> Self:
+        """The statistics of both data sets together."""
+        return self.from_totals({k: t.plus(other.totals()[k]) for k, t in self.totals().items()})
+
+    def discounted(self, factor: Array) -> Self:
+        """The statistics with every weight multiplied by `factor`, which has the batch's shape."""
+        totals = self.totals()
+        for name in (name for name in self.totals() if name not in self.averages):
+            totals[name] = totals[name].scaled(along(factor, totals[name].value))
+        return self.from_totals(totals)
+
+    def is_finite(self) -> Array:
+        """For each member."""
+        ndim, values = self.count.value.ndim, (total.value for total in self.totals().values())
+        return reduce(
+            jnp.logical_and, (jnp.isfinite(x).all(tuple(range(ndim, x.ndim))) for x in values)
+        )
+
+    def narrow(self) -> Array | None:
+        """For data whose spread matters, where it is near the rounding of their mean."""
+        return None
+
+    def warn_if_rounded(self, table: Table) -> None:
+        """Warn if the cast has lost the spread of rows that these are the statistics of."""
+        if self.averages and is_rounded(table) and not is_traced(self):
+            with np.errstate(over="ignore"):
+                narrow = jax.tree.map(np.asarray, self).narrow()
+            warn_if_rounded(table, narrow)
+
+
+class Outcomes(Statistics):
+    """Binary observations."""
+
+    successes: Total
+    failures: Total
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        successes, failures = rows.sum(lambda w, x: (w * x, w * (1 - x)))
+        return cls(successes.plus(failures), successes, failures)
+
+
+class Durations(Statistics):
+    """Non-negative observations, which have nothing to cancel."""
+
+    total: Total
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        return cls(*rows.count_and_sum(lambda w, x: (w * x,)))
+
+
+class BinomialCounts(Statistics):
+    """Counts out of totals, and their log-likelihood at the best common chance."""
+
+    successes: Total
+    failures: Total
+    log_likelihood: Total
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        def log_pmf(w: Array, x: Array, n: Array, p: Array, q: Array) -> tuple[Array]:
+            value = binomial_log_peak(x, n - x) - split_deviance(x, n - x, p, q)
+            return (w * jnp.where(w == 0, 0, value),)
+
+        count, hits, misses = rows.count_and_sum(lambda w, x, n: (w * x, w * (n - x)))
+        trials = hits.value + misses.value
+        (best,) = rows.sum(log_pmf, share(hits.value, trials), share(misses.value, trials))
+        return cls(count, hits, misses, best)
+
+    def merged(self, other: Self) -> Self:
+        counts = (t.value for s in (self, other) for t in (s.successes, s.failures))
+        both = super().merged(other)
+        return replace(both, log_likelihood=both.log_likelihood.plus(-split_pooling_loss(*counts)))
+
+
+class PoissonCounts(Statistics):
+    """Events over exposures, and their log-likelihood at the best common rate."""
+
+    events: Total
+    exposure: Total
+    log_likelihood: Total
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        def log_pmf(w: Array, x: Array, exposure: Array, rate: Array) -> tuple[Array]:
+            return (w * jnp.where(w == 0, 0, poisson_log_pmf(x, rate * exposure)),)
+
+        count, events, exposure = rows.count_and_sum(lambda w, x, e: (w * x, w * e))
+        return cls(count, events, exposure, *rows.sum(log_pmf, share(events.value, exposure.value)))
+
+    def merged(self, other: Self) -> Self:
+        counts = (t.value for s in (self, other) for t in (s.events, s.exposure))
+        both = super().merged(other)
+        return replace(both, log_likelihood=both.log_likelihood.plus(-rate_pooling_loss(*counts)))
+
+
+def pooled_mean(mean: Total, weight: Array, other: Total, other_weight: Array) -> Total:
+    """The weighted mean of two means, as a small step from the heavier one."""
+    total, gap = weight + other_weight, other.minus(mean)
+    first = weight >= other_weight
+    return mean.where(first, other).plus(
+        gap * share(jnp.where(first, other_weight, -weight), total)
+    )
+
+
+class Moments(Statistics):
+    """The mean of scalars, and their scatter Σ w (x − mean)²."""
+
+    mean: Total
+    scatter: Total
+    averages: ClassVar[tuple[str, ...]] = ("mean",)
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        return cls(*moments(rows))
+
+    def merged(self, other: Self) -> Self:
+        n, m, gap = self.count.value, other.count.value, other.mean.minus(self.mean)
+        count = self.count.plus(other.count)
+        scatter = self.scatter.plus(other.scatter).plus((gap * n) * (gap * share(m, count.value)))
+        return type(self)(count, pooled_mean(self.mean, n, other.mean, m), scatter)
+
+    def offset_from(self, loc: Array) -> Array:
+        return self.mean.minus(Total.of(loc))
+
+    def narrow(self) -> Array:
+        n, rounding = self.count.value, 64 * epsilon(self.mean.value) * self.mean.value
+        return self.scatter.value < n * rounding**2

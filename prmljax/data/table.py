@@ -1,0 +1,244 @@
+"""The one reader of rows: a user's columns, and `Rows` made of them.
+
+Nothing is cast as it is read. A concrete table is cast as it is cut into blocks, or padded, so
+the whole of it is copied once at most.
+"""
+
+import math
+import numbers
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from prmljax.data.inputs import (
+    OMIT_HINT,
+    Numbers,
+    Shape,
+    as_array,
+    cast,
+    float_dtype,
+    is_traced,
+    omits,
+    require,
+)
+from prmljax.data.pytree import replace
+from prmljax.data.rows import Rows, Schema
+from prmljax.numerics.reductions.padding import Placement, padded_size
+from prmljax.numerics.reductions.summation import MAX_GROUPS, MAX_ROWS
+
+ENCODE_HINT = "; encode them first, as in `groups, keys = pandas.factorize(column)`"
+_CHECKED = 2**18  # numbers that the host looks at in one go
+
+
+def _read_ids(groups: Numbers, omit: bool) -> Any:
+    try:
+        ids = as_array("groups", groups)
+    except ValueError as error:
+        raise ValueError(str(error).replace("real numbers", "integer ids") + ENCODE_HINT) from None
+    if ids.dtype.kind not in "biu":
+        # An integer column with gaps. pandas and Polars declare a `dtype`, and PyArrow a `type`.
+        declared = getattr(groups, "dtype", getattr(groups, "type", None))
+        if ids.size and not str(declared).lower().startswith(("int", "uint")):
+            # pandas turns plain integers into float64 once they have a gap.
+            widened = isinstance(ids, np.ndarray) and ids.dtype == np.float64
+            if not (widened and omit):
+                hint = OMIT_HINT if widened and np.isnan(ids).any() else ENCODE_HINT
+                raise ValueError(f"groups must hold integer ids, but holds {ids.dtype}{hint}")
+            whole = np.isnan(ids) | ((ids == np.floor(ids)) & (abs(ids) < 2**53))
+            require("groups", "integer ids", whole, ids, ENCODE_HINT)
+        ids = np.where(np.isnan(ids), -1, ids).astype(np.int64)
+    return ids
+
+
+def _narrow(ids: Any, count: int) -> Any:
+    """As int32. An id that does not fit stays out of range."""
+    if ids.dtype != np.int32 and ids.dtype.itemsize >= 4:
+        ids = ids.clip(-2 if ids.dtype.kind == "i" else 0, count)
+    return ids.astype(np.int32, copy=False)
+
+
+def _read_num_groups(num_groups: Any, batch: Shape) -> int:
+    if num_groups is None:
+        if not batch:
+            raise ValueError("groups needs num_groups, the number of ids, such as `len(keys)`")
+        return batch[-1]
+    if isinstance(num_groups, Array | np.ndarray) and not is_traced(num_groups):
+        num_groups = num_groups.tolist()
+    if not isinstance(num_groups, numbers.Integral) or not 0 <= int(num_groups) <= MAX_GROUPS:
+        raise ValueError(f"num_groups must be a static integer up to 2**30, but is {num_groups}")
+    return int(num_groups)
+
+
+def _aligned(name: str, column: Any, lead: Shape, event: Shape, first: str) -> Any:
+    """A column beside the first, with axes of length 1 for the batch axes that it lacks."""
+    if event and column.shape != lead + event:
+        raise ValueError(f"{name} must have shape {lead + event}, but has {column.shape}")
+    if event or column.ndim == 0:
+        return column
+    if len(column) != lead[0]:
+        raise ValueError(f"{name} has {len(column)} rows, but {first} has {lead[0]} rows")
+    shape = column.shape + (1,) * (len(lead) - 1) * (column.ndim == 1)
+    if len(shape) != len(lead) or any(a not in (1, b) for a, b in zip(shape, lead, strict=True)):
+        raise ValueError(f"{name} must have shape (), {lead[:1]} or {lead}, but has {column.shape}")
+    return column if shape == column.shape else column.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns as they were given, with the row on axis 0. A scalar holds for every row."""
+
+    schema: Schema
+    columns: tuple
+    weights: Any
+    ids: Any
+    num_groups: int | None
+    omit: bool
+    dtype: np.dtype
+    """The float type that they are cast to."""
+    hint: str = OMIT_HINT
+    """What to say of a gap."""
+
+    @classmethod
+    def read(
+        cls,
+        schema: Schema,
+        columns: tuple[Numbers, ...],
+        *,
+        events: tuple[Shape, ...] = ((),),
+        batch: Shape = (),
+        dtypes: tuple[np.dtype, ...] = (),
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+        for_one: str = "",
+    ) -> "Table":
+        """`events` are the shapes of one row of the first columns. The others hold scalars.
+
+        `batch` and `dtypes` are those of the object that the rows are for. `for_one` is what to
+        say of a single observation.
+        """
+        omit, event = omits(missing), events[0]
+        names = [name for name, _ in schema.columns] + ["weights"] * (weights is not None)
+        raw = [*columns, weights][: len(names)]
+        given = list(map(as_array, names, raw))
+        dtype = float_dtype(zip(raw, given, strict=True), *dtypes)
+        if given[0].shape == (0,):
+            given[0] = given[0].reshape(0, *event)
+        shape = given[0].shape
+        lead = shape[: len(shape) - len(event)]
+        if not lead or lead + event != shape:
+            wanted = ", ".join(["rows", "*batch", *map(str, event)])
+            hint = for_one * (shape == event)
+            raise ValueError(f"x must have shape ({wanted}), but has shape {shape}{hint}")
+        if lead[0] > MAX_ROWS:
+            raise ValueError(f"x has {lead[0]} rows; one call takes at most {MAX_ROWS}")
+        for i, name in enumerate(names[1:], 1):
+            own = events[i] if i < len(events) else ()
+            given[i] = _aligned(name, given[i], lead, own, names[0])
+
+        ids = None
+        if groups is not None:
+            ids, num_groups = _read_ids(groups, omit), _read_num_groups(num_groups, batch)
+            if len(lead) > 1:
+                raise ValueError(f"with groups, x must have shape {lead[:1] + event}, not {shape}")
+            if ids.shape != lead:
+                raise ValueError(f"groups has shape {ids.shape}, but x has {lead[0]} rows")
+        elif num_groups is not None:
+            raise ValueError("num_groups was given without groups")
+        shared = given.pop() if weights is not None else None
+        return cls(schema, tuple(given), shared, ids, num_groups, omit, dtype)
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    @property
+    def arrays(self) -> tuple:
+        return self.columns, self.weights, self.ids
+
+    @property
+    def lead(self) -> Shape:
+        """(rows, *batch), without groups."""
+        x, (_, rule) = self.columns[0], self.schema.columns[0]
+        return x.shape[: x.ndim - rule.ndim]
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape of a sum over the rows."""
+        return self.lead[1:] if self.num_groups is None else (self.num_groups,)
+
+    @property
+    def width(self) -> int:
+        """The numbers in a row of the widest column."""
+        return max(1, *(math.prod(x.shape[1:]) for x in self.columns))
+
+    def map(self, f: Any) -> "Table":
+        """With `f` applied to each array that has rows."""
+        columns, weights, ids = jax.tree.map(lambda x: f(x) if x.ndim else x, self.arrays)
+        return replace(self, columns=columns, weights=weights, ids=ids)
+
+    def slices(self) -> Iterator["Table"]:
+        """Short runs of the rows, on the host."""
+        step, host = max(_CHECKED // self.width, 1), self.map(np.asarray)
+        for start in range(0, len(self), step):
+            yield host.map(lambda x, start=start: x[start : start + step])
+
+    def spans_hosts(self) -> bool:
+        """Whether some of the rows are concrete, but out of this process's reach."""
+        leaves = jax.tree.leaves(self.arrays)
+        arrays = [x for x in leaves if isinstance(x, Array) and not is_traced(x)]
+        return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
+
+    def rows(self) -> Rows:
+        """All the rows in their own shape, as a traced or sharded call needs them."""
+        columns, weights = jax.tree.map(lambda x: cast(x, self.dtype), self.arrays[:2])
+        ids = None if self.ids is None else _narrow(self.ids, self.num_groups or 0)
+        return Rows(columns, weights, ids, self.schema, self.omit, self.num_groups)
+
+    def padded_batch(self, width: int = 1) -> Shape:
+        """The batch of a block: one axis at most, for members of `width` numbers each."""
+        members = math.prod(self.batch_shape)
+        size = padded_size(members, width * (len(self) if self.ids is None else 1))
+        return (size if size * width <= MAX_GROUPS else members,) if self.batch_shape else ()
+
+    def block(self, place: Placement, start: int, stop: int, length: int, batch: Shape) -> Rows:
+        """Rows `start` to `stop` in arrays of this length, with the `padded_batch`.
+
+        An id that is out of range must be that of a row that is skipped.
+        """
+        lead = self.lead
+
+        def column(x: Any, dtype: Any = self.dtype) -> Any:
+            shape: Shape = (length,)
+            x = place.view(x)
+            if not x.ndim:
+                return cast(x, dtype)
+            if len(lead) > 1:
+                own, event = x.shape[1 : len(lead)], x.shape[len(lead) :]
+                if math.prod(own) > 1 or own == lead[1:]:
+                    x, shape = x.__array_namespace__().broadcast_to(x, lead + event), shape + batch
+                x = x.reshape(lead[0], -1, *event)
+            return place.cut(x, start, stop, shape, dtype, fill="any")
+
+        columns, weights = jax.tree.map(column, self.arrays[:2])
+        ids, groups = (None, None) if self.ids is None else (column(self.ids, np.int32), batch[0])
+        real_groups = None if self.num_groups is None else np.int32(self.num_groups)
+        extent = np.int32(stop - start), real_groups
+        return Rows(columns, weights, ids, self.schema, self.omit, groups, *extent)
+
+    def on_host(self) -> tuple[tuple, Any, Any]:
+        """The concrete columns and weights cast by NumPy, and the rows that are skipped."""
+
+        def host(x: Any) -> Any:
+            return cast(x if is_traced(x) else np.asarray(x), self.dtype)
+
+        columns, weights = jax.tree.map(host, self.arrays[:2])
+        skip = self.schema.skipped(columns, weights, self.omit)
+        if self.omit and self.ids is not None:
+            ids = self.ids if is_traced(self.ids) else np.asarray(self.ids)
+            skip = skip if ids.dtype.kind != "i" else skip | (ids == -1)
+        return columns, weights, skip

@@ -1,0 +1,94 @@
+"""Rows with a weight for each, for the methods that need more than sums of them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.data.constraints import nonnegative
+from prmljax.data.inputs import cast, is_traced
+from prmljax.data.table import Table
+from prmljax.data.verification import verify_rows
+from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.reductions.padding import Placement, padded_size
+from prmljax.numerics.reductions.sharding import take_rows
+
+
+class Weighted(NamedTuple):
+    """A row of weight 0 may hold anything."""
+
+    columns: tuple
+    weights: Any
+    """(N,), or with axes for the batch."""
+    real: Any = None
+    """How many rows are real, if padding of weight 0 follows them."""
+
+    @classmethod
+    def of(cls, table: Table, weights: Any, *others: Any, cheap: int | None = 2**12) -> "Weighted":
+        """A table under its `frequencies`, for a call that also takes `others`.
+
+        If that call is on concrete arrays, the rows have a `padded_size`, unless `cheap` is None.
+        """
+        rows, dtype = len(table), table.dtype
+        place = Placement.of(table.arrays, weights, others) if rows and cheap is not None else None
+        weights = np.ones(rows, dtype) if weights is None else weights
+        if place is None:
+            return cls(tuple(cast(x, dtype) for x in table.columns), weights)
+        length = padded_size(rows, table.width, cheap or 0)
+        columns = tuple(place.cut(x, 0, rows, (length,), dtype) for x in table.columns)
+        weights = place.padded(weights, (rows,), length, "zeros")
+        columns, weights = place.put((columns, weights))
+        return cls(columns, weights, np.int32(rows))
+
+    def imputed(self) -> "Weighted":
+        columns, weights = imputed(self.columns, self.weights)
+        return self._replace(columns=columns, weights=weights)
+
+
+def frequencies(table: Table) -> Any:
+    """The weights, which are 0 for a row that is skipped. None if all would be 1."""
+    if table.weights is None and not table.omit:
+        return None
+    if is_traced(table.arrays):
+        rows = table.rows()
+        columns, weights = rows.columns, rows.weights
+        skip = table.schema.skipped(columns, weights, table.omit)
+        weights = jnp.where(skip, 0, jnp.ones((), table.dtype) if weights is None else weights)
+        return weights if weights.ndim else jnp.full(len(table), weights)
+    parts = []
+    for part in table.slices():
+        _, given, skip = part.on_host()
+        kept = np.where(skip, 0, np.ones((), table.dtype) if given is None else given)
+        parts.append(kept if kept.ndim else np.full(len(part), kept))
+    return np.concatenate(parts) if parts else np.ones(0, table.dtype)
+
+
+def checked_frequencies(table: Table, axis: int = 0) -> Any:
+    """`frequencies`, after every check of rows that are to be fitted. They lie along `axis`."""
+    verify_rows(table)
+    weights = frequencies(table)
+    if weights is not None and not is_traced(weights) and not weights.any(axis).all():
+        raise ValueError("every weight is 0, or its row is missing, so there is nothing to fit")
+    return weights
+
+
+def imputed(x: Any, weights: Array) -> tuple[Any, Array]:
+    """A row of weight 0 may hold anything, so it gets the values of a row that counts.
+
+    A bad weight becomes NaN.
+    """
+    # Not `argmax`, which a CPU does not vectorise.
+    numbers = trailing(jnp.arange(len(weights), dtype=jnp.int32), weights.ndim - 1)
+    counted = jnp.where(weights > 0, numbers, 0).max(0)
+
+    def clean(part: Array) -> Array:
+        event = part.ndim - weights.ndim
+        if counted.ndim:
+            stand_in = jnp.take_along_axis(part, trailing(counted[None], event), 0)
+        else:
+            stand_in = take_rows(part, counted)
+        return jnp.where(trailing(weights == 0, event), stand_in, part)
+
+    return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)

@@ -1,0 +1,160 @@
+"""The Beta distribution."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.estimation import schema_of
+from prmljax.core.registry import register
+from prmljax.core.univariate import Univariate
+from prmljax.data.constraints import Interval, positive, unit_interval
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.numerics.elementary import divide, log, log_ratio, share
+from prmljax.numerics.random.samplers import below_one, beta_draw, keep_positive
+from prmljax.numerics.special.quantiles import beta_local, beta_offset, beta_point
+from prmljax.numerics.special.saddle import (
+    beta_log_normalizer,
+    beta_log_peak,
+    digamma,
+    digamma_lag,
+    digamma_rise,
+    gamma_entropy,
+    log_parallel_sum,
+    shape_divergence,
+    split_deviance,
+)
+from prmljax.numerics.special.shapes import (
+    concentration_from_logs,
+    log_gap,
+    mean_logs,
+    shape_from_rise,
+)
+from prmljax.numerics.special.tails import Tails, beta_tails
+
+
+@register("Beta")
+@final
+class Beta(Univariate, BregmanFamily):
+    """Beta(μ | a, b) (PRML 2.1.1): `alpha` is a and `beta` is b.
+
+    η = (a, b) and u(x) = (ln x, ln(1 − x)).
+
+    >>> pj.Beta(2.0, 6.0).mean
+    Array(0.25, dtype=float32)
+    """
+
+    alpha: Array = parameter(positive)
+    beta: Array = parameter(positive)
+    support = unit_interval
+    _schema: ClassVar = schema_of(Interval(0, 1))
+    _example: ClassVar = 0.7, 40.0
+    _vague: ClassVar = {"alpha": 0.5, "beta": 0.5}
+    _from_scipy: ClassVar = {"beta": lambda a, b: Beta(a, b)}
+
+    def __init__(self, alpha: Numbers, beta: Numbers) -> None:
+        self._store(alpha=alpha, beta=beta)
+
+    def _shares(self) -> tuple[Array, Array]:
+        """E[x] and E[1 − x]."""
+        total = self.alpha + self.beta
+        return divide(self.alpha, total), divide(self.beta, total)
+
+    @property
+    def mean(self) -> Array:
+        return self._shares()[0]
+
+    @property
+    def variance(self) -> Array:
+        p, q = self._shares()
+        return divide(p * q, self.alpha + self.beta + 1)
+
+    @property
+    def mode(self) -> Array:
+        """NaN where the density is flat, or infinite at both ends."""
+        a, b = self.alpha - 1, self.beta - 1
+        up, down = jnp.where(a > 0, a, 0), jnp.where(b > 0, b, 0)
+        end = jnp.where((a < 0) == (b < 0), jnp.nan, jnp.where(a < 0, 0.0, 1.0))
+        return jnp.where(up + down > 0, share(up, up + down), end)
+
+    def entropy(self) -> Array:
+        a, b = self.alpha, self.beta
+        return gamma_entropy(a) + gamma_entropy(b) - gamma_entropy(a + b) - digamma(a + b)
+
+    def _log_prob(self, x: Array) -> Array:
+        a, b = self.alpha, self.beta
+        # ln E[x] E[1 − x], from two logarithms that the other terms need anyway.
+        log_shares = log_parallel_sum(a, b) - log(a + b)
+        return beta_log_peak(a, b) - log_shares - split_deviance(a, b, x, 1 - x, extra=1)
+
+    def _kl(self, other: Self) -> Array:
+        a, b, c, d = self.alpha, self.beta, other.alpha, other.beta
+        shapes = shape_divergence(a, c) + shape_divergence(b, d) - shape_divergence(a + b, c + d)
+        return shapes + split_deviance(c, d, *self._shares())
+
+    def _sample(self, key: Array) -> Array:
+        return below_one(keep_positive(beta_draw(key, self.alpha, self.beta)[0]))
+
+    def _shapes(self) -> tuple[np.ndarray, ...]:
+        return np.asarray(self.alpha), np.asarray(self.beta)
+
+    def _tails(self, x: Array) -> Tails:
+        return beta_tails(self.alpha, self.beta, x, 1 - x)
+
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
+        return beta_point(self.alpha, self.beta, beta_offset(self.alpha, self.beta, p, q))[0]
+
+    def _link_cdf(self, t: Array) -> Array:
+        return beta_local(self.alpha, self.beta, t - log_ratio(self.alpha, self.beta))[0].cdf()
+
+    def _link_quantile(self, p: Array, q: Array) -> Array:
+        return beta_offset(self.alpha, self.beta, p, q) + log_ratio(self.alpha, self.beta)
+
+    def _natural(self) -> Arrays:
+        return self.alpha, self.beta
+
+    def _from_natural(self, a: Array, b: Array) -> Self:
+        return from_params(type(self), alpha=a, beta=b)
+
+    def _expected_stats(self) -> Arrays:
+        return -digamma_rise(self.alpha, self.beta), -digamma_rise(self.beta, self.alpha)
+
+    def _from_mean(self, *mean_logs: Array) -> Self:
+        return self._from_natural(
+            *jnp.unstack(concentration_from_logs(jnp.stack(mean_logs, -1)), axis=-1)
+        )
+
+    def _stats(self, x: Array) -> Arrays:
+        return jnp.log(x), jnp.log1p(-x)
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x) - jnp.log1p(-x)
+
+    def _log_normalizer(self, a: Array, b: Array) -> Array:
+        return beta_log_normalizer(a, b)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return x, 1 - x
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return tuple(map(log_gap, point, centre))
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        a, b = self.alpha, self.beta
+        return self._shares(), (digamma_lag(a, b), digamma_lag(b, a))
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        logs, slack = mean_logs(jnp.stack(centre, -1), jnp.stack(spread, -1))
+        if "alpha" in frozen:
+            return self._from_natural(self.alpha, shape_from_rise(-logs[..., 1], self.alpha))
+        if "beta" in frozen:
+            return self._from_natural(shape_from_rise(-logs[..., 0], self.beta), self.beta)
+        return self._from_natural(*jnp.unstack(concentration_from_logs(logs, slack), axis=-1))
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.beta(self.alpha, self.beta)

@@ -1,0 +1,142 @@
+"""The Gamma distribution."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.estimation import schema_of
+from prmljax.core.registry import register
+from prmljax.core.univariate import Univariate
+from prmljax.data.constraints import nonnegative, positive
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.numerics.elementary import divide, log, log_ratio, times_exp
+from prmljax.numerics.random.samplers import gamma_draw
+from prmljax.numerics.special.quantiles import gamma_local, gamma_offset
+from prmljax.numerics.special.saddle import (
+    deviance,
+    digamma_gap,
+    factorial_excess,
+    gamma_divergence,
+    gamma_entropy,
+    gamma_log_normalizer,
+)
+from prmljax.numerics.special.shapes import inverse_digamma, log_gap, shape_from_gap
+from prmljax.numerics.special.tails import Tails, gamma_tails
+
+
+@register("Gamma")
+@final
+class Gamma(Univariate, BregmanFamily):
+    """Gam(λ | a, b) (PRML 2.146): `concentration` is a and `rate` is b.
+
+    η = (a, −b) and u(x) = (ln x, x).
+
+    >>> round(float(pj.Gamma(2.0, 1.0).log_sf(800.0)), 2)
+    -793.31
+    """
+
+    concentration: Array = parameter(positive)
+    rate: Array = parameter(positive)
+    support = nonnegative
+    _schema: ClassVar = schema_of(positive)
+    _example: ClassVar = 3.0, 2.0
+    _vague: ClassVar = {"concentration": 0.5, "rate": 0}
+    _from_scipy: ClassVar = {
+        "gamma": lambda a, scale: Gamma(a, 1 / scale),
+        "chi2": lambda df, scale: Gamma(df / 2, 0.5 / scale),
+    }
+
+    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
+        self._store(concentration=concentration, rate=rate)
+
+    @property
+    def mean(self) -> Array:
+        return divide(self.concentration, self.rate)
+
+    @property
+    def variance(self) -> Array:
+        return divide(self.mean, self.rate)
+
+    @property
+    def std(self) -> Array:
+        return divide(jnp.sqrt(self.concentration), self.rate)
+
+    @property
+    def mode(self) -> Array:
+        return divide(jnp.maximum(self.concentration - 1, 0), self.rate)
+
+    def entropy(self) -> Array:
+        return gamma_entropy(self.concentration) - jnp.log(self.rate)
+
+    def _log_prob(self, x: Array) -> Array:
+        a, log_rate = self.concentration, jnp.log(self.rate)
+        distance = deviance(a, self.rate * x, log_m=log_rate + log(x), extra=1)
+        return log_rate - factorial_excess(a) - distance
+
+    def _kl(self, other: Self) -> Array:
+        return gamma_divergence(self.concentration, self.rate, other.concentration, other.rate)
+
+    def _sample(self, key: Array) -> Array:
+        return gamma_draw(key, self.concentration, self.rate)
+
+    def _shapes(self) -> tuple[np.ndarray, ...]:
+        return (np.asarray(self.concentration),)
+
+    def _tails(self, x: Array) -> Tails:
+        return gamma_tails(self.concentration, self.rate * x, log_m=jnp.log(self.rate) + log(x))
+
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
+        return times_exp(self.mean, gamma_offset(self.concentration, p, q))
+
+    def _link_cdf(self, t: Array) -> Array:
+        a = self.concentration
+        return gamma_local(a, t - log_ratio(a, self.rate))[0].cdf()
+
+    def _link_quantile(self, p: Array, q: Array) -> Array:
+        return gamma_offset(self.concentration, p, q) + log_ratio(self.concentration, self.rate)
+
+    def _natural(self) -> Arrays:
+        return self.concentration, -self.rate
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return from_params(type(self), concentration=first, rate=-second)
+
+    def _expected_stats(self) -> Arrays:
+        a = self.concentration
+        return log_ratio(a, self.rate) - digamma_gap(a), self.mean
+
+    def _from_mean(self, mean_log: Array, mean: Array) -> Self:
+        a = shape_from_gap(jnp.log(mean) - mean_log)
+        return from_params(type(self), concentration=a, rate=divide(a, mean))
+
+    def _stats(self, x: Array) -> Arrays:
+        return jnp.log(x), x
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return gamma_log_normalizer(first, -second)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return (log_gap(point[0], centre[0]),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.mean,), (digamma_gap(self.concentration),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        if "concentration" in frozen:
+            a = self.concentration
+        elif "rate" in frozen:
+            a = inverse_digamma(jnp.log(centre[0] * self.rate) - spread[0])
+        else:
+            a = shape_from_gap(*spread)
+        return from_params(type(self), concentration=a, rate=divide(a, centre[0]))
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.gamma(self.concentration, scale=1 / self.rate)

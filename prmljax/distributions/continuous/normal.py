@@ -1,0 +1,132 @@
+"""The Gaussian of one variable."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import dtype_of, from_params, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.estimation import least_scale
+from prmljax.core.registry import register
+from prmljax.core.univariate import Symmetric
+from prmljax.data.constraints import positive, real
+from prmljax.data.inputs import Arrays, Frozen, Numbers, exactly_one, parameters
+from prmljax.data.pytree import replace
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import LOG_2PI, divide, log_ratio, sqrt
+from prmljax.numerics.special.quantiles import normal_quantile
+from prmljax.numerics.special.saddle import deviance
+from prmljax.numerics.special.tails import Tails, normal_tails
+from prmljax.numerics.special.wishart import gaussian_conjugate_log_normalizer
+
+
+@register("Normal")
+@final
+class Normal(Symmetric, BregmanFamily):
+    """N(x | μ, σ²) (PRML 2.3): `loc` is μ, `scale` σ, `variance` σ² and `precision` λ = 1 / σ².
+
+    η = (λμ, −λ / 2) and u(x) = (x, x²).
+
+    >>> pj.Normal(1.0, variance=4.0).scale
+    Array(2., dtype=float32)
+    """
+
+    loc: Array = parameter(real)
+    scale: Array = parameter(positive)
+    support = real
+    _example: ClassVar = 1.5, 0.5
+    _from_scipy: ClassVar = {"norm": lambda loc, scale: Normal(loc, scale)}
+
+    def __init__(
+        self,
+        loc: Numbers,
+        scale: Numbers = None,
+        *,
+        variance: Numbers = None,
+        precision: Numbers = None,
+    ) -> None:
+        name, value = exactly_one(scale=scale, variance=variance, precision=precision)
+        self.loc, spread = parameters(loc=(loc, real), **{name: (value, positive)})
+        self.scale = self._to_scale(name, spread)
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
+
+    @property
+    def variance(self) -> Array:
+        return self.scale**2
+
+    @property
+    def std(self) -> Array:
+        return self.scale
+
+    def entropy(self) -> Array:
+        return jnp.log(self.scale) + (LOG_2PI + 1) / 2
+
+    def _log_prob(self, x: Array) -> Array:
+        z = self._standardize(x)
+        return -z * (z / 2) - jnp.log(self.scale) - LOG_2PI / 2
+
+    def _kl(self, other: Self) -> Array:
+        ratio = divide(self.scale, other.scale)
+        gap = divide(self.scale - other.scale, other.scale) * (ratio + 1)
+        spread = deviance(jnp.ones_like(gap), ratio**2, gap, 2 * log_ratio(self.scale, other.scale))
+        return (spread + other._standardize(self.loc) ** 2) / 2
+
+    def _sample(self, key: Array) -> Array:
+        return self.loc + self.scale * jax.random.normal(key, self.batch_shape, dtype_of(self))
+
+    def _tails(self, x: Array) -> Tails:
+        return normal_tails(self._standardize(x))
+
+    def _standard_quantile(self, p: Array, q: Array) -> Array:
+        return normal_quantile(p, q)
+
+    def _natural(self) -> Arrays:
+        return self.loc * self.precision, -self.precision / 2
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return from_params(
+            type(self), loc=divide(first, -2 * second), scale=jax.lax.rsqrt(-2 * second)
+        )
+
+    def _expected_stats(self) -> Arrays:
+        return self.loc, self.loc**2 + self.scale**2
+
+    def _from_mean(self, mean: Array, square: Array) -> Self:
+        return from_params(type(self), loc=mean, scale=jnp.sqrt(square - mean**2))
+
+    def _stats(self, x: Array) -> Arrays:
+        return x, x**2
+
+    def _log_base(self, x: Array) -> Array:
+        return jnp.full_like(x, -LOG_2PI / 2)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return first * divide(first, -4 * second) - jnp.log(-2 * second) / 2
+
+    def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
+        return gaussian_conjugate_log_normalizer(nu, (nu * (square - mean**2))[..., None, None])
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return ((point[0] - centre[0]) ** 2,)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.loc,), (self.scale**2,)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        offset = centre[0] - self.loc if "loc" in frozen else 0
+        return from_params(type(self), loc=centre[0], scale=sqrt(spread[0] + offset**2))
+
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
+        new = self._estimate(rows, frozen).value
+        least = least_scale(floor, new.loc)
+        collapsed = (new.scale < least) & ("scale" not in frozen)
+        return replace(new, scale=jnp.maximum(new.scale, least)), collapsed
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.norm(self.loc, self.scale)

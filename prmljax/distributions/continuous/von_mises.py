@@ -1,0 +1,152 @@
+"""The von Mises distribution of an angle."""
+
+import math
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.registry import register
+from prmljax.core.univariate import Univariate
+from prmljax.data.constraints import nonnegative, positive, real, real_vector
+from prmljax.data.inputs import Arrays, Frozen, Numbers, parameters
+from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, nan_unless
+from prmljax.numerics.random.samplers import von_mises_draw
+from prmljax.numerics.special import circular
+from prmljax.numerics.special.tails import Tails
+
+
+def _polar(x: Array, y: Array) -> tuple[Array, Array]:
+    """The angle and the length of (x, y). Both are 0 at the origin."""
+    origin = (x == 0) & (y == 0)
+    x = jnp.where(origin, 1, x)
+    return jnp.arctan2(y, x), jnp.where(origin, 0, jnp.hypot(x, y))
+
+
+@register("VonMises")
+@final
+class VonMises(Univariate, BregmanFamily):
+    """p(θ | θ₀, m) (PRML 2.179): `loc` is θ₀ and `concentration` is m ≥ 0.
+
+    Any real angle, in radians, is a value. Draws lie in [−π, π]; the cdf and the quantiles run
+    from `loc` − π. η = (m cos θ₀, m sin θ₀) and u(θ) = (cos θ, sin θ).
+
+    >>> round(float(pj.VonMises(0.0, 1e6).log_prob(1e-3)), 4)
+    5.4888
+    """
+
+    loc: Array = parameter(real)
+    concentration: Array = parameter(nonnegative)
+    support = real
+    _example: ClassVar = 1.0, 4.0
+    _from_scipy: ClassVar = {"vonmises": lambda kappa, loc: VonMises(loc, kappa)}
+    _circular = True
+
+    def __init__(self, loc: Numbers, concentration: Numbers) -> None:
+        self._store(loc=loc, concentration=concentration)
+
+    @classmethod
+    def from_normal(cls, loc: Numbers, scale: Numbers) -> Self:
+        """An isotropic Gaussian in the plane, conditioned on the unit circle (PRML 2.173).
+
+        `loc` is its mean, `(*batch, 2)`, and `scale` its standard deviation.
+        """
+        centre, spread = parameters(loc=(loc, real_vector), scale=(scale, positive))
+        if centre.shape[-1] != 2:
+            raise ValueError(f"loc must be a point in the plane, but has shape {centre.shape}")
+        angle, radius = _polar(centre[..., 0], centre[..., 1])
+        return cls(
+            angle, nan_unless(positive.contains(spread), divide(divide(radius, spread), spread))
+        )
+
+    @property
+    def mean(self) -> Array:
+        """The circular mean."""
+        return self.loc
+
+    @property
+    def variance(self) -> Array:
+        """The circular variance, 1 − E[cos(θ − θ₀)]."""
+        return circular.resultant(self.concentration)[1]
+
+    @property
+    def mode(self) -> Array:
+        return self.mean
+
+    def entropy(self) -> Array:
+        return LOG_2PI + circular.log_i0e(self.concentration) + self.concentration * self.variance
+
+    def _log_prob(self, x: Array) -> Array:
+        return circular.von_mises_log_density(self.concentration, x - self.loc)
+
+    def _kl(self, other: Self) -> Array:
+        length, lack = circular.resultant(self.concentration)
+        turn = 2 * other.concentration * length * jnp.sin((self.loc - other.loc) / 2) ** 2
+        scale = circular.log_i0e(other.concentration) - circular.log_i0e(self.concentration)
+        return turn + scale + (other.concentration - self.concentration) * lack
+
+    def _sample(self, key: Array) -> Array:
+        return circular.wrap(self.loc + von_mises_draw(key, self.concentration))
+
+    def _bounds(self) -> tuple[Array, Array]:
+        return self.loc - math.pi, self.loc + math.pi
+
+    def _tails(self, x: Array) -> Tails:
+        rounding = 2 * epsilon(x) * (abs(self.loc) + math.pi)  # so that loc ± π keeps its side
+        return circular.von_mises_tails(self.concentration, circular.wrap(x - self.loc, rounding))
+
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
+        return self.loc + circular.von_mises_quantile(self.concentration, p, q)
+
+    def _natural(self) -> Arrays:
+        return tuple(self.concentration * part for part in self._stats(self.loc))
+
+    def _from_natural(self, x: Array, y: Array) -> Self:
+        angle, length = _polar(x, y)
+        return from_params(type(self), loc=angle, concentration=length)
+
+    def _expected_stats(self) -> Arrays:
+        length = circular.resultant(self.concentration)[0]
+        return tuple(length * part for part in self._stats(self.loc))
+
+    def _from_mean(self, x: Array, y: Array) -> Self:
+        angle, length = _polar(x, y)
+        kappa = circular.concentration_from_resultant(length, 1 - length)
+        return from_params(type(self), loc=angle, concentration=kappa)
+
+    def _stats(self, x: Array) -> Arrays:
+        return jnp.cos(x), jnp.sin(x)
+
+    def _log_base(self, x: Array) -> Array:
+        return jnp.full_like(x, -LOG_2PI)
+
+    def _log_normalizer(self, x: Array, y: Array) -> Array:
+        return circular.log_i0_of_norm(x, y)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return jnp.cos(x), jnp.sin(x)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        """Its mean is 1 − r², for the mean resultant length r (PRML 2.187)."""
+        return ((point[0] - centre[0]) ** 2 + (point[1] - centre[1]) ** 2,)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return self._expected_stats(), (self.variance * (2 - self.variance),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        angle, length = _polar(*centre)
+        lack = spread[0] / (1 + length)
+        if "concentration" in frozen:
+            return from_params(type(self), loc=angle, concentration=self.concentration)
+        if "loc" in frozen:
+            lack = jnp.minimum(1, lack + 2 * length * jnp.sin((angle - self.loc) / 2) ** 2)
+            length = jnp.maximum(0, length * jnp.cos(angle - self.loc))
+        kappa = circular.concentration_from_resultant(length, lack)
+        return from_params(type(self), loc=angle, concentration=kappa)
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.vonmises(self.concentration, self.loc)

@@ -1,0 +1,103 @@
+"""What the Bernoulli and the binomial share: trials with one chance of success."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import each_member, parameter
+from prmljax.core.univariate import Counting
+from prmljax.data.constraints import extended_real, unit_interval
+from prmljax.data.inputs import Arrays, Frozen
+from prmljax.distributions.discrete.totals import Trials
+from prmljax.numerics.elementary import (
+    divide,
+    log,
+    log_ratio,
+    nan_unless,
+    sigmoid,
+    softplus,
+    times_log,
+)
+from prmljax.numerics.special.saddle import beta_log_normalizer, split_deviance
+
+
+class BernoulliTrials(Counting, Trials):
+    _probs: Array | None = parameter(unit_interval)
+    _logits: Array | None = parameter(extended_real)
+
+    def _chances(self) -> tuple[Array, Array, Array, Array]:
+        """p, 1 − p and their logarithms, each to full relative precision."""
+        if self._probs is None:
+            z = jnp.asarray(self._logits)
+            return sigmoid(z), sigmoid(-z), -softplus(-z), -softplus(z)
+        p = self._probs
+        return p, 1 - p, log(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
+
+    @property
+    def probs(self) -> Array:
+        """The chance of success."""
+        return each_member(self, _probs, light=True) if self._probs is None else self._probs
+
+    @property
+    def logits(self) -> Array:
+        """ln(p / (1 − p))."""
+        return each_member(self, _logits, light=True) if self._logits is None else self._logits
+
+    @property
+    def mean(self) -> Array:
+        return self._trials() * self.probs
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * self._chances()[1]
+
+    @property
+    def mode(self) -> Array:
+        return jnp.minimum(jnp.floor((self._trials() + 1) * self.probs), self._trials())
+
+    def _kl(self, other: Self) -> Array:
+        each = split_deviance(*self._chances()[:2], *other._chances())
+        return nan_unless(self._trials() == other._trials(), times_log(self._trials(), each))
+
+    def _natural(self) -> Arrays:
+        return (self.logits,)
+
+    def _from_natural(self, logits: Array) -> Self:
+        return self._with_chances(sigmoid(logits), logits)
+
+    def _from_mean(self, mean: Array) -> Self:
+        n = self._trials()
+        return self._with_chances(divide(mean, n), log(mean) - log(n - mean))
+
+    def _log_normalizer(self, logits: Array) -> Array:
+        return self._trials() * softplus(logits)
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return beta_log_normalizer(nu * chi, nu * (self._trials() - chi))
+
+    @classmethod
+    def _point(cls, x: Array, trials: Any = 1, *_: Any) -> Arrays:
+        return x, trials - x
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return tuple(self._trials() * chance for chance in self._chances()[:2]), ()
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        hits, misses = centre
+        return self._with_chances(divide(hits, hits + misses), log_ratio(hits, misses))
+
+    def _host_chance(self) -> Any:
+        return np.exp(-np.logaddexp(0, -self.logits)) if self._probs is None else self._probs
+
+
+@jax.jit
+def _probs(d: BernoulliTrials) -> Array:
+    return d._chances()[0]
+
+
+@jax.jit
+def _logits(d: BernoulliTrials) -> Array:
+    return jnp.subtract(*d._chances()[2:])

@@ -1,0 +1,111 @@
+"""The categorical distribution."""
+
+import numbers
+from functools import cache
+from typing import Any, ClassVar, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import dtype_of
+from prmljax.core.registry import register
+from prmljax.data.constraints import Interval, up_to
+from prmljax.data.inputs import Arrays, Numbers, Shape, is_traced
+from prmljax.data.rows import Rows, Schema
+from prmljax.data.vector_statistics import ClassCounts
+from prmljax.distributions.discrete.categorical_trials import CategoricalTrials
+from prmljax.numerics.elementary import times_log
+from prmljax.numerics.random.simplex import categorical_draw
+from prmljax.numerics.special.simplex import pick
+
+
+@cache
+def class_schema(classes: int) -> Schema:
+    """One object for each size, since a schema is part of the key of compiled code."""
+    return Schema((("x", up_to(classes - 1)),), coded=True)
+
+
+@register("Categorical")
+@final
+class Categorical(CategoricalTrials):
+    """One of K classes (PRML 2.26), as an int32 index: `probs` is μ, on the last axis.
+
+    η = (ln(μₖ / μ_K),) for k < K, and u(x) is the first K − 1 entries of the one-hot vector.
+    `mean` and `variance` are those of the index. `fit` takes `num_classes`, which by default is
+    one more than the largest class in the data.
+
+    >>> pj.Categorical([0.25, 0.5, 0.25]).mode
+    Array(1, dtype=int32)
+    """
+
+    _example: ClassVar = ([0.2, 0.5, 0.3],)
+
+    def __init__(self, probs: Numbers = None, *, logits: Numbers = None) -> None:
+        self._store_chances(probs, logits)
+
+    @property
+    def support(self) -> Interval:
+        return up_to(self._classes - 1)
+
+    @property
+    def _value_dtype(self) -> np.dtype:
+        return np.dtype(np.int32)
+
+    def _indices(self) -> Array:
+        return jnp.arange(self._classes, dtype=dtype_of(self))
+
+    @property
+    def mean(self) -> Array:
+        return (self._chances()[0] * self._indices()).sum(-1)
+
+    @property
+    def variance(self) -> Array:
+        return (self._chances()[0] * (self._indices() - self.mean[..., None]) ** 2).sum(-1)
+
+    @property
+    def mode(self) -> Array:
+        return self._chances()[1].argmax(-1).astype(jnp.int32)
+
+    def entropy(self) -> Array:
+        return -times_log(*self._chances()).sum(-1)
+
+    def _log_prob(self, x: Array) -> Array:
+        return pick(self._chances()[1], x.astype(jnp.int32))
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return categorical_draw(key, self._chances()[0], shape)
+
+    def _stats(self, x: Array) -> Arrays:
+        return ((x[..., None] == self._indices()[:-1]).astype(x.dtype),)
+
+    @property
+    def _schema(self) -> Schema:
+        return class_schema(self._classes)
+
+    @classmethod
+    def _size(cls, x: Any, fixed: dict[str, Numbers]) -> int:
+        size = fixed.pop("num_classes", None)
+        if size is None and is_traced(x):
+            raise ValueError("traced classes need num_classes, which must be static")
+        if size is None:
+            size = int(np.max(np.asarray(x), initial=0, where=np.isfinite(np.asarray(x)))) + 1
+        if not isinstance(size, numbers.Integral) or not 1 <= int(size) <= 2**24:
+            raise ValueError(f"num_classes must be an integer from 1 to 2**24, but is {size}")
+        return int(size)
+
+    def _known(self, rows: Rows) -> tuple[Array, ...]:
+        return (self._indices(),)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return ((x[..., None] == known[0]).astype(x.dtype),)
+
+    def _summary(self, rows: Rows) -> tuple[Array, Arrays, Arrays]:
+        if rows.batch_shape != self.batch_shape:  # rows that the members share
+            return super()._summary(rows)
+        found = ClassCounts.of(rows)
+        return found.count.value, (found.counts.value,), ()
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.rv_discrete(values=(np.arange(self._classes), self._host_chances())).freeze()

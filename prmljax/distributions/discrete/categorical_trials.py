@@ -1,0 +1,104 @@
+"""What the categorical and the multinomial share: trials that each pick one of K classes."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import each_member, parameter
+from prmljax.data.constraints import logit_vector, simplex
+from prmljax.data.inputs import Arrays, Frozen
+from prmljax.distributions.discrete.totals import Trials
+from prmljax.numerics.elementary import epsilon, log, nan_unless, times_log, trailing
+from prmljax.numerics.special.saddle import deviance
+from prmljax.numerics.special.simplex import (
+    dirichlet_log_normalizer,
+    log_softmax,
+    shares,
+    with_last_zero,
+)
+
+
+class CategoricalTrials(Trials):
+    _probs: Array | None = parameter(simplex)
+    _logits: Array | None = parameter(logit_vector)
+
+    @property
+    def _classes(self) -> int:
+        return jnp.shape(self._logits if self._probs is None else self._probs)[-1]  # type: ignore[arg-type]
+
+    def _chances(self) -> tuple[Array, Array]:
+        """The probabilities, normalised, and their logarithms."""
+        if self._probs is None:
+            log_probs = log_softmax(jnp.asarray(self._logits))
+            return jnp.exp(log_probs), log_probs
+        probs = shares(self._probs)
+        return probs, log(probs)
+
+    @property
+    def probs(self) -> Array:
+        """The chance of each class."""
+        return each_member(self, _chances, light=True)[0] if self._probs is None else self._probs
+
+    @property
+    def logits(self) -> Array:
+        """The logarithms of the chances, up to a constant."""
+        return each_member(self, _chances, light=True)[1] if self._logits is None else self._logits
+
+    def _expected_counts(self) -> Array:
+        return trailing(self._trials(), 1) * self._chances()[0]
+
+    def _check_comparable(self, other: Any) -> None:
+        if self._classes != other._classes:
+            raise ValueError(f"the numbers of classes differ: {self._classes} and {other._classes}")
+
+    def _kl(self, other: Self) -> Array:
+        (p, _), (q, log_q) = self._chances(), other._chances()
+        each = deviance(p, q, log_m=log_q).sum(-1)
+        return nan_unless(self._trials() == other._trials(), times_log(self._trials(), each))
+
+    def _natural(self) -> Arrays:
+        return (self.logits[..., :-1] - self.logits[..., -1:],)
+
+    def _from_natural(self, eta: Array) -> Self:
+        logits = with_last_zero(eta)
+        return self._with_chances(jnp.exp(log_softmax(logits)), logits)
+
+    def _expected_stats(self) -> Arrays:
+        return (self._expected_counts()[..., :-1],)
+
+    def _all_counts(self, first: Array) -> Array:
+        """The counts of all K classes, from those of the first K − 1."""
+        n = trailing(self._trials(), 1)
+        last = n - first.sum(-1, keepdims=True)
+        last = jnp.where((last < 0) & (last > -8 * epsilon(last) * n), 0, last)
+        return jnp.concatenate(
+            [jnp.broadcast_to(first, last.shape[:-1] + first.shape[-1:]), last], -1
+        )
+
+    def _from_mean(self, mean: Array) -> Self:
+        probs = shares(self._all_counts(mean))
+        return self._with_chances(probs, log(probs))
+
+    def _log_normalizer(self, eta: Array) -> Array:
+        return -self._trials() * log_softmax(with_last_zero(eta))[..., -1]
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return dirichlet_log_normalizer(nu[..., None] * self._all_counts(chi))
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self._expected_counts(),), ()
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        return self._with_chances(shares(*centre), log(shares(*centre)))
+
+    def _host_chances(self) -> Any:
+        mass = np.exp(self.logits - self.logits.max()) if self._probs is None else self._probs
+        return mass / mass.sum()
+
+
+@jax.jit
+def _chances(d: CategoricalTrials) -> tuple[Array, Array]:
+    return d._chances()

@@ -1,0 +1,81 @@
+"""The multinomial distribution."""
+
+from typing import Any, ClassVar, Self, final
+
+from jax import Array
+
+from prmljax.core.batched import parameter
+from prmljax.core.registry import register
+from prmljax.data.constraints import Composition, count
+from prmljax.data.inputs import Arrays, Numbers
+from prmljax.distributions.discrete.categorical_trials import CategoricalTrials
+from prmljax.distributions.discrete.totals import CLASSES, FixedTotal
+from prmljax.numerics.elementary import log, trailing
+from prmljax.numerics.random.simplex import multinomial_draw
+from prmljax.numerics.special.saddle import deviance
+from prmljax.numerics.special.simplex import (
+    choice_covariance,
+    count_entropy,
+    multinomial_log_peak,
+    others,
+)
+
+
+@register("Multinomial")
+@final
+class Multinomial(CategoricalTrials, FixedTotal):
+    """Mult(m | μ, N) (PRML 2.34): `total_count` is N and `probs` is μ, on the last axis.
+
+    For a fixed N, η = (ln(μₖ / μ_K),) for k < K, and u is the first K − 1 counts.
+
+    >>> pj.Multinomial(8, [0.25, 0.75]).mean
+    Array([2., 6.], dtype=float32)
+    """
+
+    total_count: Array = parameter(count)
+    _rank: ClassVar = 1
+    _schema: ClassVar = CLASSES
+    _example: ClassVar = 50, [0.2, 0.5, 0.3]
+    _from_scipy: ClassVar = {"multinomial": lambda f: Multinomial(f.n, f.p)}
+
+    def __init__(
+        self, total_count: Numbers, probs: Numbers = None, *, logits: Numbers = None
+    ) -> None:
+        self._store_chances(probs, logits, total_count=total_count)
+
+    @property
+    def support(self) -> Composition:
+        return Composition(self.total_count)
+
+    @property
+    def mean(self) -> Array:
+        return self._expected_counts()
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * others(self._chances()[0])
+
+    @property
+    def covariance(self) -> Array:
+        return trailing(self.total_count, 2) * choice_covariance(self._chances()[0])
+
+    def _check_comparable(self, other: Self) -> None:
+        super()._check_comparable(other)
+        self._require_same(other, "total_count")
+
+    def _log_prob(self, x: Array) -> Array:
+        log_mean = log(self.total_count)[..., None] + self._chances()[1]
+        distance = deviance(x, self._expected_counts(), log_m=log_mean)
+        return multinomial_log_peak(x) - distance.sum(-1)
+
+    def _sample(self, key: Array) -> Array:
+        return multinomial_draw(key, self.total_count, self._chances()[0])
+
+    def _stats(self, x: Array) -> Arrays:
+        return (x[..., :-1],)
+
+    def _log_base(self, x: Array) -> Array:
+        return multinomial_log_peak(x) + count_entropy(x)
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.multinomial(self.total_count.astype(int), self._host_chances())

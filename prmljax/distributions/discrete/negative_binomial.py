@@ -1,0 +1,139 @@
+"""The negative binomial distribution."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.estimation import Estimate, if_finite
+from prmljax.core.registry import register
+from prmljax.core.univariate import Counting
+from prmljax.data.averages import Range, means, solve_score
+from prmljax.data.constraints import count, positive
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import divide, epsilon, log1mexp, log_growth, nan_unless
+from prmljax.numerics.random.samplers import gamma_draw, poisson_draw
+from prmljax.numerics.special.evidence import gamma_penalty, peak_growth
+from prmljax.numerics.special.saddle import (
+    beta_log_normalizer,
+    deviance,
+    digamma_lag,
+    digamma_rise,
+    factorial_excess,
+    mixing_entropy,
+    split_deviance,
+)
+from prmljax.numerics.special.tails import Tails, beta_tails
+
+
+@register("NegativeBinomial")
+@final
+class NegativeBinomial(Counting, ClosedFormFamily):
+    """A Poisson whose rate is a Gam(a, b): `concentration` is a and `rate` is b.
+
+    SciPy's `nbinom(n, p)` has n = a and p = b / (1 + b).
+    For a fixed a, η = (−ln(1 + b),) and u(x) = (x,).
+
+    >>> pj.NegativeBinomial(6.0, 2.0).variance
+    Array(4.5, dtype=float32)
+    """
+
+    concentration: Array = parameter(positive)
+    rate: Array = parameter(positive)
+    support = count
+    _limit: ClassVar = "the counts vary no more than a Poisson's; the result is at that limit"
+    _example: ClassVar = 4.0, 0.5
+    _from_scipy: ClassVar = {"nbinom": lambda n, p: NegativeBinomial(n, p / (1 - p))}
+
+    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
+        self._store(concentration=concentration, rate=rate)
+
+    def _chances(self) -> tuple[Array, Array]:
+        return divide(self.rate, 1 + self.rate), divide(1.0, 1 + self.rate)
+
+    @property
+    def mean(self) -> Array:
+        return divide(self.concentration, self.rate)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean + divide(self.mean, self.rate)
+
+    @property
+    def mode(self) -> Array:
+        return jnp.floor(jnp.maximum(self.concentration - 1, 0) / self.rate)
+
+    def _log_prob(self, x: Array) -> Array:
+        exposure = jnp.ones((), x.dtype)
+        return -factorial_excess(x) - gamma_penalty(self.concentration, self.rate, x, exposure)
+
+    def _check_comparable(self, other: Self) -> None:
+        self._require_same(other, "concentration")
+
+    def _kl(self, other: Self) -> Array:
+        value = split_deviance(self.concentration, self.mean, *other._chances())
+        return nan_unless(self.concentration == other.concentration, value)
+
+    def _sample(self, key: Array) -> Array:
+        first, second = jax.random.split(key)
+        mixing = jax.lax.stop_gradient((self.concentration, self.rate))
+        return poisson_draw(second, gamma_draw(first, *mixing))
+
+    def _tails(self, x: Array) -> Tails:
+        return beta_tails(self.concentration, x + 1, *self._chances())
+
+    def _natural(self) -> Arrays:
+        return (-jnp.log1p(self.rate),)
+
+    def _from_natural(self, eta: Array) -> Self:
+        return from_params(type(self), concentration=self.concentration, rate=jnp.expm1(-eta))
+
+    def _from_mean(self, mean: Array) -> Self:
+        a = self.concentration
+        return from_params(type(self), concentration=a, rate=divide(a, mean))
+
+    def _log_base(self, x: Array) -> Array:
+        a = self.concentration
+        return mixing_entropy(a, x) - peak_growth(a, x) - factorial_excess(x)
+
+    def _log_normalizer(self, eta: Array) -> Array:
+        return -self.concentration * log1mexp(eta)
+
+    def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
+        return beta_log_normalizer(nu * chi, nu * self.concentration + 1)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        count, (mean,) = means(rows, lambda x: (x,))
+        a, flags = self.concentration, list[Array]()
+        within = Range(jnp.full_like(mean, epsilon(mean) ** 2), 1 + mean)
+        if "concentration" not in frozen and "rate" in frozen:
+            table, within = (self.rate,), within._replace(scale=within.scale * (1 + self.rate))
+            a, *flags = solve_score(rows, _at_rate, divide, mean * self.rate, within, table)
+        elif "concentration" not in frozen:
+            (variance,) = means(rows, lambda x, mean: ((x - mean) ** 2,), mean)[1]
+            start = mean * mean / jnp.maximum(variance - mean, 0.01 * mean)
+            a, *flags = solve_score(rows, _at_mean, divide, start, within, (mean,))
+        # With only zeros, the limit is the point 0.
+        rate = divide(a, jnp.where(mean > 0, mean, epsilon(mean) ** 2 * jnp.minimum(a, 1)))
+        found = Estimate(
+            from_params(type(self), concentration=a, rate=rate), if_finite(count, mean), *flags
+        )
+        return found._replace(attained=found.attained & (mean > 0))
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.nbinom(self.concentration, self.rate / (1 + self.rate))
+
+
+def _at_rate(x: Array, rate: Array, a: Array) -> Arrays:
+    """The score in a is the first part less the second."""
+    return digamma_rise(a, x), log_growth(rate, jnp.ones_like(x))
+
+
+def _at_mean(x: Array, mean: Array, a: Array) -> Arrays:
+    """The same with the mean held, in parts that do not cancel near the Poisson."""
+    change = divide(x - mean, a + mean)
+    return digamma_lag(a, x), deviance(jnp.ones_like(change), divide(a + x, a + mean), change)

@@ -1,0 +1,97 @@
+"""Counts out of a number of trials, which in a fit may differ from row to row."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import dtype_of, from_params
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.distribution import Distribution
+from prmljax.core.estimation import fit_table, on_rows, table_for, template_for
+from prmljax.data.averages import means
+from prmljax.data.constraints import Composition, Each, count
+from prmljax.data.inputs import Numbers, as_array, exactly_one
+from prmljax.data.pytree import fields_of, replace
+from prmljax.data.rows import Rows, Schema
+from prmljax.numerics.reductions.padding import Placement, stored
+
+SUCCESSES = Schema(
+    (("x", count), ("total_count", count)), ("at most total_count", lambda x, n: x <= n)
+)
+CLASSES = Schema(
+    (("x", Each(count)), ("total_count", count)),
+    ("counts that sum to total_count", lambda x, n: Composition(n).contains(x)),
+)
+
+
+class Trials(BregmanFamily):
+    """The chances are stored as they were given, as `_probs` or as `_logits`."""
+
+    _aliases: ClassVar = {"_probs": ("logits",), "_logits": ("probs",)}
+
+    def _trials(self) -> Array:
+        return self.total_count if isinstance(self, FixedTotal) else jnp.ones((), dtype_of(self))
+
+    def _store_chances(self, probs: Numbers, logits: Numbers, **others: Numbers) -> None:
+        name, value = exactly_one(probs=probs, logits=logits)
+        self._store(**others, **{f"_{name}": value})
+
+    def _with_chances(self, probs: Array, logits: Array) -> Self:
+        chances = {"_logits": logits} if fields_of(self)["_probs"] is None else {"_probs": probs}
+        fixed = {name: x for name, x in fields_of(self).items() if not name.startswith("_")}
+        return from_params(type(self), **fixed, **chances)
+
+
+class FixedTotal(Distribution):
+    total_count: Array
+    _schema: ClassVar[Schema]
+
+    def _known(self, rows: Rows) -> tuple[Array, ...]:
+        return (self.total_count,) * (len(rows.columns) == 1)
+
+    @classmethod
+    def fit(
+        cls,
+        x: Numbers,
+        *,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+        total_count: Numbers = None,
+        **fixed: Numbers,
+    ) -> Self:
+        """The distribution of greatest likelihood, with the arguments that every `fit` has.
+
+        `total_count` is one number, one for each member, or one for each row. Vectors of counts
+        do not need it. The result has `total_count` as it was given, so totals for each row add a
+        row axis to its batch. If they are not given, or the rows are in groups, each member has
+        the mean of its rows' totals, rounded.
+        """
+        template, frozen = template_for(cls, x, fixed | {"total_count": 1})
+        counts = as_array("x", x)
+        counts = place.view(counts) if (place := Placement.of(counts)) else counts
+        if total_count is None and not cls._rank:
+            raise TypeError(f"{cls.__name__}.fit needs total_count, the number of trials")
+        given = counts.sum(-1) if total_count is None else as_array("total_count", total_count)
+        column, lead = given, counts.shape[: counts.ndim - cls._rank]
+        if 0 < given.ndim < len(lead) and given.shape == lead[-given.ndim :]:
+            column = (jnp if isinstance(given, Array) else np).broadcast_to(given, lead)
+        options = {"groups": groups, "num_groups": num_groups, "missing": missing}
+        table = table_for(template, (x, column), weights=weights, **options)
+        d = fit_table(template, table, frozen - {"total_count"})
+        if total_count is None or (given.ndim and groups is not None):
+            return replace(d, total_count=on_rows(_mean_total, table))
+        total = given if column is not given else table.columns[1]
+        d = d.broadcast_to(np.broadcast_shapes(d.batch_shape, total.shape))
+        return replace(d, total_count=stored(total, d.batch_shape, dtype_of(d)))
+
+
+@jax.jit
+def _mean_total(rows: Rows) -> Array:
+    rows = jax.lax.stop_gradient(rows)
+    (rough,) = means(rows, lambda x, n: (n,))[1]
+    return jnp.round(rough + means(rows, lambda x, n, rough: (n - rough,), rough)[1][0])

@@ -1,0 +1,152 @@
+"""The Dirichlet distribution."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import from_params, guarded, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.registry import register
+from prmljax.data.constraints import positive_vector, simplex
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.data.pytree import assemble
+from prmljax.data.rows import Schema
+from prmljax.distributions.continuous.beta import Beta
+from prmljax.numerics.elementary import divide, log, nan_unless, trailing
+from prmljax.numerics.random.samplers import keep_positive
+from prmljax.numerics.random.simplex import dirichlet_draw
+from prmljax.numerics.special.saddle import (
+    deviance,
+    digamma,
+    digamma_lag,
+    digamma_rise,
+    gamma_entropy,
+    shape_divergence,
+)
+from prmljax.numerics.special.shapes import concentration_from_logs, log_gap, mean_logs
+from prmljax.numerics.special.simplex import (
+    choice_covariance,
+    dirichlet_log_normalizer,
+    dirichlet_log_peak,
+    others,
+    shares,
+)
+
+
+def require_two_classes(concentration: Array) -> None:
+    if concentration.shape[-1] < 2:
+        raise ValueError("concentration must have at least two entries on its last axis")
+
+
+@register("Dirichlet")
+@final
+class Dirichlet(BregmanFamily):
+    """Dir(μ | α) (PRML 2.38): `concentration` is α, on the last axis.
+
+    η = (α,) and u(x) = (ln x,).
+
+    >>> pj.Dirichlet([1.0, 2.0, 5.0]).marginal(1)
+    Beta(alpha=2., beta=6.)
+    """
+
+    concentration: Array = parameter(positive_vector)
+    support = simplex
+    _schema: ClassVar = Schema((("x", simplex),), ("free of zeros", lambda x: (x > 0).all(-1)))
+    _example: ClassVar = ([0.7, 3.0, 40.0],)
+    _vague: ClassVar = {"concentration": 0.5}
+    _from_scipy: ClassVar = {"dirichlet": lambda f: Dirichlet(f.alpha)}
+
+    def __init__(self, concentration: Numbers) -> None:
+        self._store(concentration=concentration)
+        require_two_classes(self.concentration)
+
+    def _total(self) -> Array:
+        return self.concentration.sum(-1)
+
+    @guarded
+    def _marginals(self) -> Beta:
+        return assemble(Beta, alpha=self.concentration, beta=others(self.concentration))
+
+    def marginal(self, k: Numbers) -> Beta:
+        """The distribution of coordinate `k`. An array of indices adds its axes to the batch."""
+        return self._marginals()[..., k]
+
+    @property
+    def mean(self) -> Array:
+        return self._marginals().mean
+
+    @property
+    def variance(self) -> Array:
+        return self._marginals().variance
+
+    @property
+    def covariance(self) -> Array:
+        return divide(choice_covariance(self.mean), trailing(self._total() + 1, 2))
+
+    @property
+    def mode(self) -> Array:
+        """NaN unless every α is at least 1, and one is more."""
+        bounded = (self.concentration >= 1).all(-1, keepdims=True)
+        return nan_unless(bounded, shares(self.concentration - 1))
+
+    def entropy(self) -> Array:
+        total, free = self._total(), self.event_shape[0] - 1
+        return (
+            gamma_entropy(self.concentration).sum(-1) - gamma_entropy(total) - free * digamma(total)
+        )
+
+    def _log_prob(self, x: Array) -> Array:
+        a, total = self.concentration, self._total()[..., None]
+        distance = deviance(a, total * x, log_m=jnp.log(total) + log(x), extra=1)
+        return dirichlet_log_peak(a) - (jnp.log(shares(a)) + distance).sum(-1)
+
+    def _kl(self, other: Self) -> Array:
+        a, c = self.concentration, other.concentration
+        each = shape_divergence(a, c) + deviance(c, other._total()[..., None] * shares(a))
+        return each.sum(-1) - shape_divergence(self._total(), other._total())
+
+    def _sample(self, key: Array) -> Array:
+        return keep_positive(dirichlet_draw(key, self.concentration))
+
+    def _natural(self) -> Arrays:
+        return (self.concentration,)
+
+    def _from_natural(self, eta: Array) -> Self:
+        return from_params(type(self), concentration=eta)
+
+    def _expected_stats(self) -> Arrays:
+        return (-digamma_rise(self.concentration, others(self.concentration)),)
+
+    def _from_mean(self, mean_log: Array) -> Self:
+        return from_params(type(self), concentration=concentration_from_logs(mean_log))
+
+    def _stats(self, x: Array) -> Arrays:
+        return (jnp.log(x),)
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x).sum(-1)
+
+    def _log_normalizer(self, eta: Array) -> Array:
+        return dirichlet_log_normalizer(eta)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return (shares(x),)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return (log_gap(point[0], centre[0]),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.mean,), (digamma_lag(self.concentration, others(self.concentration)),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        return self._from_natural(concentration_from_logs(*mean_logs(centre[0], spread[0])))
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.dirichlet(self.concentration)
+
+    def _scalar_marginals(self) -> tuple[Any, str]:
+        return self.marginal(np.arange(self.event_shape[0])), "probability"

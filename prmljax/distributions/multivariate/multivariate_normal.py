@@ -1,0 +1,175 @@
+"""The multivariate Gaussian."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import from_params
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.estimation import least_scale
+from prmljax.core.registry import register
+from prmljax.data.constraints import real_vector
+from prmljax.data.inputs import Arrays, Frozen, Numbers, Shape, parameters
+from prmljax.data.moments import centred_moments
+from prmljax.data.pytree import replace
+from prmljax.data.rows import Rows
+from prmljax.distributions.continuous.normal import Normal
+from prmljax.distributions.multivariate.elliptical import Elliptical
+from prmljax.numerics.elementary import LOG_2PI, epsilon, nan_unless, share, trailing
+from prmljax.numerics.linalg import matrices
+from prmljax.numerics.linalg.derivatives import jacobian
+from prmljax.numerics.special.wishart import gaussian_conjugate_log_normalizer, spread_divergence
+
+
+@register("MultivariateNormal")
+@final
+class MultivariateNormal(Elliptical, BregmanFamily):
+    """N(x | μ, Σ) (PRML 2.43): `loc` is μ, `covariance` Σ and `precision` Λ = Σ⁻¹.
+
+    The matrix is stored as `scale_tril`, the lower triangular L with L Lᵀ = Σ.
+    η = (Λμ, −Λ / 2) and u(x) = (x, xxᵀ).
+
+    >>> pj.MultivariateNormal([0.0, 0.0], [[4.0, 2.0], [2.0, 2.0]]).scale_tril
+    Array([[2., 0.],
+           [1., 1.]], dtype=float32)
+    """
+
+    _example: ClassVar = [0.5, -1.0], [[2.0, 0.6], [0.6, 1.0]]
+    _from_scipy: ClassVar = {"multivariate_normal": lambda f: MultivariateNormal(f.mean, f.cov)}
+
+    def __init__(
+        self,
+        loc: Numbers,
+        covariance: Numbers = None,
+        *,
+        precision: Numbers = None,
+        scale_tril: Numbers = None,
+    ) -> None:
+        given = {"covariance": covariance, "precision": precision, "scale_tril": scale_tril}
+        self._store_factored(given, loc=loc)
+
+    @classmethod
+    def from_quadratic(cls, log_density: Callable[[Array], Array], at: Numbers) -> Self:
+        """Complete the square (PRML 2.71): read the Gaussian off a quadratic `log_density`.
+
+        `log_density` takes one vector. `at` is any point, or a batch of them. Minus the Hessian
+        there is the precision, and must be positive definite.
+        """
+        (point,) = parameters(at=(at, real_vector))
+        slope = jnp.vectorize(jax.grad(log_density), signature="(d)->(d)")
+        with jax.default_matmul_precision("highest"):
+            precision = -matrices.symmetric(jacobian(slope, point)[1])
+            d = cls(point, precision=precision)
+            return replace(d, loc=point + matrices.matvec(d.covariance, slope(point)))
+
+    @property
+    def mean(self) -> Array:
+        return self.mode
+
+    @property
+    def variance(self) -> Array:
+        return matrices.square_norm(self._factor)
+
+    @property
+    def covariance(self) -> Array:
+        return matrices.gram(self.scale_tril)
+
+    def entropy(self) -> Array:
+        return self._half_log_det() + self._dim * (LOG_2PI + 1) / 2
+
+    def _standard_log_prob(self, z: Array, dim: Array) -> Array:
+        return -(matrices.square_norm(z) + dim * LOG_2PI) / 2
+
+    def _log_prob_table(self, x: Array) -> Array | None:
+        """With the rows last, a CPU vectorises every step."""
+        if x.ndim != 2:
+            return None
+        z = matrices.matmul(matrices.invert(self.scale_tril), x.T - self.loc[:, :, None])
+        return -((z * z).sum(1) + self._dim * LOG_2PI) / 2 - self._half_log_det()[:, None]
+
+    def _given(self, z: Array, loc: Array, factor: Array) -> Self:
+        return from_params(type(self), loc=loc, scale_tril=factor)
+
+    def _kl(self, other: Self) -> Array:
+        shift = matrices.square_norm(matrices.solve(other.scale_tril, self.loc - other.loc))
+        return spread_divergence(matrices.solve_matrix(other.scale_tril, self._factor)) + shift / 2
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self._gaussian(key, shape)
+
+    def _natural(self) -> Arrays:
+        return matrices.solve_gram(self.scale_tril, self.loc), -self.precision / 2
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        factor = matrices.cholesky_of_inverse(-2 * second)
+        loc = matrices.matvec(factor, matrices.matvec(factor.mT, first))
+        return from_params(type(self), loc=loc, scale_tril=factor)
+
+    def _expected_stats(self) -> Arrays:
+        return self.loc, self.covariance + matrices.outer(self.loc)
+
+    def _from_mean(self, mean: Array, square: Array) -> Self:
+        return from_params(
+            type(self), loc=mean, scale_tril=matrices.cholesky(square - matrices.outer(mean))
+        )
+
+    def _stats(self, x: Array) -> Arrays:
+        return x, matrices.outer(x)
+
+    def _log_base(self, x: Array) -> Array:
+        return jnp.full(x.shape[:-1], -self._dim * LOG_2PI / 2, x.dtype)
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        factor = matrices.cholesky(-2 * second)
+        return matrices.square_norm(matrices.solve(factor, first)) / 2 - matrices.half_log_det(
+            factor
+        )
+
+    def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
+        scatter = trailing(nu, 2) * (square - matrices.outer(mean))
+        return gaussian_conjugate_log_normalizer(nu, scatter)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return (matrices.outer(point[0] - centre[0]),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self.loc,), (self.covariance,)
+
+    def _summary(self, rows: Rows) -> tuple[Array, Arrays, Arrays]:
+        count, mean, scatter = (total.value for total in centred_moments(rows))
+        return count, (mean,), (share(scatter, trailing(count, 2)),)
+
+    def _about_loc(self, mean: Array, covariance: Array, frozen: Frozen) -> Array:
+        return covariance + matrices.outer(mean - self.loc) if "loc" in frozen else covariance
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        if "scale_tril" in frozen:
+            return from_params(type(self), loc=centre[0], scale_tril=self.scale_tril)
+        factor = matrices.cholesky(self._about_loc(centre[0], spread[0], frozen))
+        factor = nan_unless(trailing(matrices.has_full_rank(factor), 2), factor)
+        return from_params(type(self), loc=centre[0], scale_tril=factor)
+
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
+        _, (mean,), (covariance,) = self._summary(rows)
+        return self._floored(mean, covariance, frozen, floor)
+
+    def _floored(
+        self, mean: Array, covariance: Array, frozen: Frozen, floor: Array
+    ) -> tuple[Self, Array]:
+        covariance, least = self._about_loc(mean, covariance, frozen), least_scale(floor, mean)
+        trial = matrices.cholesky(jax.lax.stop_gradient(covariance))
+        collapsed = ~(matrices.has_full_rank(trial) & (matrices.diagonal(trial) >= least).all(-1))
+        lift = least**2 + 16 * self._dim * epsilon(mean) * matrices.diagonal(covariance)
+        lift = jnp.where(collapsed[..., None], lift, 0)[..., None] * matrices.identity_like(trial)
+        new = from_params(type(self), loc=mean, scale_tril=matrices.cholesky(covariance + lift))
+        return new, collapsed & ("scale_tril" not in frozen)
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.multivariate_normal(self.loc, stats.Covariance.from_cholesky(self.scale_tril))
+
+    def _scalar_marginals(self) -> tuple[Any, str]:
+        return from_params(Normal, loc=self.loc, scale=self.std), "value"

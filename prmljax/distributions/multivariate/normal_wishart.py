@@ -1,0 +1,243 @@
+"""Joint distributions of a Gaussian's mean vector and its precision or covariance matrix."""
+
+import abc
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.batched import dtype_of, from_params, guarded, parameter
+from prmljax.core.estimation import Estimate
+from prmljax.core.registry import register
+from prmljax.data.constraints import positive, positive_definite, real_vector
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.data.pytree import assemble, fields_of, replace
+from prmljax.data.rows import Rows
+from prmljax.distributions.multivariate.multivariate_student_t import MultivariateStudentT
+from prmljax.distributions.multivariate.pairs import (
+    Pair,
+    PairFamily,
+    precision_weighted,
+    second_part,
+)
+from prmljax.distributions.multivariate.wishart import (
+    InverseWishart,
+    MatrixFamily,
+    Wishart,
+    WishartParameters,
+)
+from prmljax.numerics.elementary import LOG_2PI, divide, trailing
+from prmljax.numerics.linalg import matrices
+from prmljax.numerics.random.wishart import definite_factor, keep_definite
+from prmljax.numerics.special.saddle import deviance
+
+
+class MeanAndMatrix(WishartParameters, PairFamily):
+    """Given the matrix, the mean is a Gaussian with `count` times the data's precision."""
+
+    loc: Array = parameter(real_vector)
+    count: Array = parameter(positive)
+    support = (real_vector, positive_definite)
+    _example: ClassVar = [0.5, -1.0], 2.0, 4.5, [[2.0, 0.6], [0.6, 1.0]]
+    _vague: ClassVar = {"count": 0, "df": 0}
+
+    def __init__(
+        self,
+        loc: Numbers,
+        count: Numbers,
+        df: Numbers,
+        scale: Numbers = None,
+        *,
+        scale_tril: Numbers = None,
+    ) -> None:
+        self._store_wishart(df, scale, scale_tril, loc=loc, count=count)
+
+    @abc.abstractmethod
+    def _matrix_marginal(self) -> MatrixFamily:
+        """The marginal of the matrix."""
+
+    @abc.abstractmethod
+    def _whiten(self, factor: Array, x: Array) -> Array:
+        """A vector of square norm xᵀΛx, given the factor of a matrix of this family's kind."""
+
+    @abc.abstractmethod
+    def _colour(self, root: Array, z: Array) -> Array:
+        """A standard Gaussian z, given the precision or the covariance `root rootᵀ`."""
+
+    @abc.abstractmethod
+    def _scatter_factor(self) -> Array:
+        """The factor of W⁻¹, or of Ψ."""
+
+    @guarded
+    def mean_marginal(self) -> MultivariateStudentT:
+        """The distribution of the mean, with the matrix integrated out."""
+        df = self.df - (self._dim - 1)
+        shrink = trailing(jax.lax.rsqrt(self.count) * jax.lax.rsqrt(df), 2)
+        return assemble(
+            MultivariateStudentT, df=df, loc=self.loc, scale_tril=shrink * self._scatter_factor()
+        )
+
+    @property
+    def mode(self) -> Pair:
+        """The Gaussian's normaliser acts on the matrix as one more degree of freedom."""
+        return self.loc, replace(self._matrix_marginal(), df=self.df + 1).mode
+
+    @guarded
+    def _marginal(self) -> Any:
+        return self._matrix_marginal()
+
+    def entropy(self) -> Array:
+        matrix = self._matrix_marginal()
+        given = (
+            self._dim * (LOG_2PI + 1 - jnp.log(self.count)) - matrix._power * matrix._mean_log_det()
+        )
+        return matrix.entropy() + given / 2
+
+    def _log_prob(self, x: Pair) -> Array:
+        factor, matrix = matrices.cholesky(x[1]), self._matrix_marginal()
+        misfit = self.count * matrices.square_norm(self._whiten(factor, x[0] - self.loc))
+        given = (self._dim * (jnp.log(self.count) - LOG_2PI) - misfit) / 2
+        return matrix._log_prob(x[1]) + given + matrix._power * matrices.half_log_det(factor)
+
+    def _kl(self, other: Self) -> Array:
+        spread = self._dim * divide(deviance(self.count, other.count), self.count)
+        shift = self.df * matrices.square_norm(self._whiten(self._factor, self.loc - other.loc))
+        return (
+            self._matrix_marginal()._kl(other._matrix_marginal())
+            + (spread + other.count * shift) / 2
+        )
+
+    def _sample(self, key: Array) -> Pair:
+        first, second = jax.random.split(key)
+        root = self._matrix_marginal()._root_draw(first)
+        z = jax.random.normal(second, self.loc.shape, dtype_of(self)) / jnp.sqrt(
+            self.count[..., None]
+        )
+        return self.loc + self._colour(root, z), keep_definite(root)
+
+    def _natural(self) -> Arrays:
+        first, second = self._matrix_marginal()._natural()
+        pull = self.count[..., None] * self.loc
+        second -= trailing(self.count, 2) * matrices.outer(self.loc) / 2
+        return first, second, pull, -self.count / 2
+
+    @staticmethod
+    def _uncoupled(second: Array, pull: Array, fourth: Array) -> tuple[Array, Array]:
+        """`loc`, and the second natural parameter of the matrix's marginal."""
+        loc = divide(pull, -2 * fourth[..., None])
+        return loc, second + matrices.outer(pull, loc) / 2
+
+    def _from_natural(self, first: Array, second: Array, pull: Array, fourth: Array) -> Self:
+        loc, second = self._uncoupled(second, pull, fourth)
+        matrix = self._matrix_marginal()._from_natural(first, second)
+        return from_params(type(self), loc=loc, count=-2 * fourth, **fields_of(matrix))
+
+    def _expected_stats(self) -> Arrays:
+        mean_log_det, precision = self._matrix_marginal()._expected_stats()
+        cross = matrices.matvec(precision, self.loc)
+        square = self.df * matrices.square_norm(self._whiten(self._factor, self.loc))
+        return mean_log_det, precision, cross, square + divide(float(self._dim), self.count)
+
+    def _from_mean(
+        self, mean_log_det: Array, precision: Array, cross: Array, square: Array
+    ) -> Self:
+        matrix = self._matrix_marginal()._from_mean(mean_log_det, precision)
+        loc = matrices.solve_gram(matrices.cholesky(precision), cross)
+        count = divide(float(self._dim), square - (cross * loc).sum(-1))
+        return from_params(type(self), loc=loc, count=count, **fields_of(matrix))
+
+    def _stats(self, x: Pair) -> Arrays:
+        log_det, precision = self._matrix_marginal()._stats(x[1])
+        square = matrices.square_norm(self._whiten(matrices.cholesky(x[1]), x[0]))
+        precision = jnp.broadcast_to(precision, square.shape + precision.shape[-2:])
+        return log_det + 0 * square, precision, matrices.matvec(precision, x[0]), square
+
+    def _log_base(self, x: Pair) -> Array:
+        power = self._matrix_marginal()._power - self._dim - 1
+        return power * matrices.half_log_det(matrices.cholesky(x[1])) - self._dim * LOG_2PI / 2
+
+    def _log_normalizer(self, first: Array, second: Array, pull: Array, fourth: Array) -> Array:
+        second = self._uncoupled(second, pull, fourth)[1]
+        return (
+            self._matrix_marginal()._log_normalizer(first, second)
+            - self._dim * jnp.log(-2 * fourth) / 2
+        )
+
+    def _fisher(self) -> Array:
+        def centred(first: Array, second: Array, pull: Array, fourth: Array) -> Arrays:
+            moved = pull + fourth[..., None] * self.loc
+            second += matrices.symmetric(matrices.outer(moved, self.loc))
+            return first, second, moved + fourth[..., None] * self.loc, fourth
+
+        return self._fisher_through(replace(self, loc=jnp.zeros_like(self.loc)), centred)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        point = type(self._matrix_marginal())._point
+        marginal = self._matrix_marginal()._estimate(second_part(rows), frozen)
+        count, loc, misfit = precision_weighted(rows, lambda x, m: (x, *point(m)), self.loc, frozen)
+        value = from_params(
+            type(self), loc=loc, count=divide(float(self._dim), misfit), **fields_of(marginal.value)
+        )
+        return Estimate(value, count + 0 * marginal.weight)
+
+
+@register("NormalWishart")
+@final
+class NormalWishart(MeanAndMatrix):
+    """N(μ | μ₀, (βΛ)⁻¹) W(Λ | W, ν) (PRML 2.157), over the pair (mean μ, precision Λ).
+
+    `loc` is μ₀, `count` β, `df` ν and `scale` W.
+    η = (ν / 2, −(W⁻¹ + βμ₀μ₀ᵀ) / 2, βμ₀, −β / 2) and u = (ln det Λ, Λ, Λμ, μᵀΛμ).
+
+    >>> pj.NormalWishart([0.0, 0.0], 1.0, 5.0, jnp.eye(2)).mean_marginal().df
+    Array(4., dtype=float32)
+    """
+
+    def precision_marginal(self) -> Wishart:
+        """The distribution of Λ."""
+        return self._marginal()
+
+    def _matrix_marginal(self) -> Wishart:
+        return assemble(Wishart, df=self.df, scale_tril=self.scale_tril)
+
+    def _whiten(self, factor: Array, x: Array) -> Array:
+        return matrices.matvec(factor.mT, x)
+
+    def _colour(self, root: Array, z: Array) -> Array:
+        # By the precision as it is returned, under which the mean must be probable.
+        return matrices.solve(definite_factor(root), z, transpose=True)
+
+    def _scatter_factor(self) -> Array:
+        return matrices.inverse_factor(self.scale_tril)
+
+
+@register("NormalInverseWishart")
+@final
+class NormalInverseWishart(MeanAndMatrix):
+    """N(μ | μ₀, Σ / β) IW(Σ | Ψ, ν) (PRML 2.3.6), over the pair (mean μ, covariance Σ).
+
+    `loc` is μ₀, `count` β, `df` ν and `scale` Ψ.
+    η = (−ν / 2, −(Ψ + βμ₀μ₀ᵀ) / 2, βμ₀, −β / 2) and u = (ln det Σ, Σ⁻¹, Σ⁻¹μ, μᵀΣ⁻¹μ).
+
+    >>> pj.NormalInverseWishart([0.0, 0.0], 1.0, 5.0, jnp.eye(2)).covariance_marginal().df
+    Array(5., dtype=float32)
+    """
+
+    _value_names: ClassVar = "mean", "variance"
+
+    def covariance_marginal(self) -> InverseWishart:
+        """The distribution of Σ."""
+        return self._marginal()
+
+    def _matrix_marginal(self) -> InverseWishart:
+        return assemble(InverseWishart, df=self.df, scale_tril=self.scale_tril)
+
+    def _whiten(self, factor: Array, x: Array) -> Array:
+        return matrices.solve(factor, x)
+
+    def _colour(self, root: Array, z: Array) -> Array:
+        return matrices.matvec(root, z)
+
+    def _scatter_factor(self) -> Array:
+        return self._factor

@@ -1,0 +1,275 @@
+"""The Wishart distribution and its inverse."""
+
+import abc
+import math
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import from_params, guarded, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.closed_form import ClosedFormFamily
+from prmljax.core.registry import register
+from prmljax.data.constraints import positive, positive_definite
+from prmljax.data.inputs import Arrays, Frozen, Numbers, as_array, is_traced, require
+from prmljax.distributions.continuous.gamma import Gamma
+from prmljax.distributions.continuous.inverse_gamma import InverseGamma
+from prmljax.distributions.multivariate.factored import Factored
+from prmljax.numerics.elementary import divide, nan_unless, over_positive, trailing
+from prmljax.numerics.linalg import matrices
+from prmljax.numerics.random.wishart import bartlett_draw, keep_definite
+from prmljax.numerics.special import wishart
+from prmljax.numerics.special.bijections import Bijection, between
+from prmljax.numerics.special.shapes import df_from_mean_log_det, log_det_gap, shape_from_gap
+
+
+class WishartParameters(Factored, ClosedFormFamily):
+    """Degrees of freedom above D − 1, and a scale matrix."""
+
+    df: Array = parameter(positive)
+
+    def _store_wishart(self, df: Numbers, scale: Numbers, factor: Numbers, **more: Numbers) -> None:
+        self._store_factored({"scale": scale, "scale_tril": factor}, **more, df=df)
+        given = as_array("df", df)
+        if not is_traced(given):
+            least = self._dim - 1
+            require("df", f"more than D − 1 = {least}", np.asarray(given) > least, given)
+
+    def _valid(self) -> Array:
+        return super()._valid() & (self.df > self._dim - 1)
+
+    @property
+    @guarded
+    def scale(self) -> Array:
+        """The scale matrix, `scale_tril @ scale_tril.mT`."""
+        return matrices.gram(self.scale_tril)
+
+    def _bijection(self, name: str) -> Bijection | None:
+        return between(self._dim - 1, math.inf) if name == "df" else super()._bijection(name)
+
+
+class MatrixFamily(WishartParameters, BregmanFamily):
+    """X, or its inverse, is a Wishart."""
+
+    support = positive_definite
+    _power: ClassVar[int]
+    """1 if it is X, and −1 if it is X⁻¹."""
+    _example: ClassVar = 4.5, [[2.0, 0.6], [0.6, 1.0]]
+    _vague: ClassVar = {"df": 0}
+
+    def __init__(self, df: Numbers, scale: Numbers = None, *, scale_tril: Numbers = None) -> None:
+        self._store_wishart(df, scale, scale_tril)
+
+    @abc.abstractmethod
+    def _scatter(self) -> Array:
+        """The inverse of the scale of X^power."""
+
+    @abc.abstractmethod
+    def _with_rate(self, df: Array, rate: Array) -> Self: ...
+
+    @abc.abstractmethod
+    def _mean_power(self) -> Array:
+        """E[X^power]."""
+
+    @abc.abstractmethod
+    def _root_draw(self, key: Array) -> Array:
+        """An R for which R Rᵀ is a draw."""
+
+    def _sample(self, key: Array) -> Array:
+        return keep_definite(self._root_draw(key))
+
+    def _relative(self, factor: Array, base: Array) -> Array:
+        """The triangular matrix that compares `factor` with `base`, in the sense of X^power."""
+        divisor, dividend = (base, factor)[:: self._power]
+        return matrices.solve_matrix(divisor, dividend)
+
+    def _mean_log_det(self) -> Array:
+        return self._power * wishart.mean_log_det(self.df, self._dim) + 2 * self._half_log_det()
+
+    def entropy(self) -> Array:
+        volume = (self._dim + 1) / 2 * self._mean_log_det()
+        return wishart.kernel_entropy(self.df, self._dim) + volume
+
+    def _log_prob(self, x: Array) -> Array:
+        relative = self._relative(matrices.cholesky(x), self._factor)
+        return wishart.log_kernel(self.df, relative) + self._log_base(x)
+
+    def _kl(self, other: Self) -> Array:
+        return wishart.divergence(self.df, other.df, self._relative(self._factor, other._factor))
+
+    def _natural(self) -> Arrays:
+        return self._power * self.df / 2, -self._scatter() / 2
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return self._with_rate(2 * self._power * first, -second)
+
+    def _expected_stats(self) -> Arrays:
+        return self._mean_log_det(), self._mean_power()
+
+    def _from_mean(self, mean_log_det: Array, mean: Array) -> Self:
+        factor = matrices.cholesky(mean)
+        gap = 2 * matrices.half_log_det(factor) - self._power * mean_log_det
+        return self._from_centred((mean,), (gap,), frozenset())
+
+    @abc.abstractmethod
+    def _with_mean_power(self, df: Array, mean: Array) -> Self: ...
+
+    def _stats(self, x: Array) -> Arrays:
+        factor = matrices.cholesky(x)
+        power = x if self._power == 1 else matrices.inverse_gram(factor)
+        return 2 * matrices.half_log_det(factor), power
+
+    def _log_base(self, x: Array) -> Array:
+        return -(self._dim + 1) * matrices.half_log_det(matrices.cholesky(x))
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return wishart.log_normalizer(self._power * first, -second)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return (x if cls._power == 1 else matrices.inverse_gram(matrices.cholesky(x)),)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        relative = matrices.solve_matrix(*map(matrices.cholesky, (centre[0], point[0])))
+        return (2 * wishart.spread_divergence(relative),)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return (self._mean_power(),), (log_det_gap((self.df - self._dim + 1) / 2, self._dim),)
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        if "df" in frozen:
+            df = self.df
+        elif "scale_tril" in frozen:
+            log_det = 2 * matrices.half_log_det(matrices.cholesky(centre[0])) - spread[0]
+            df = df_from_mean_log_det(log_det - 2 * self._power * self._half_log_det(), self._dim)
+        else:
+            df = 2 * shape_from_gap(spread[0], self._dim) + (self._dim - 1)
+        return self._with_mean_power(df, centre[0])
+
+    def _gaussian_evidence(self, count: Array, scatter: Array) -> Array:
+        """Of Gaussian rows with this scatter about a known mean, if this is the matrix's prior."""
+        if self._power == 1:
+            relative = matrices.matmul(self._factor.mT, matrices.matmul(scatter, self._factor))
+        else:
+            relative = matrices.whiten_matrix(self._factor, scatter)
+        volume = self._power * count * self._half_log_det()
+        return wishart.log_evidence(self.df, count, relative) + volume
+
+
+@register("Wishart")
+@final
+class Wishart(MatrixFamily):
+    """W(Λ | W, ν) (PRML 2.155): `df` is any real ν > D − 1, and `scale` is W.
+
+    η = (ν / 2, −W⁻¹ / 2) and u(Λ) = (ln det Λ, Λ).
+
+    >>> pj.Wishart(3.0, jnp.eye(2)).mean
+    Array([[3., 0.],
+           [0., 3.]], dtype=float32)
+    """
+
+    _power: ClassVar = 1
+    _from_scipy: ClassVar = {"wishart": lambda f: Wishart(f.df, f.scale)}
+
+    @property
+    def mean(self) -> Array:
+        return trailing(self.df, 2) * self.scale
+
+    @property
+    def variance(self) -> Array:
+        return trailing(self.df, 2) * (
+            self.scale**2 + matrices.outer(matrices.diagonal(self.scale))
+        )
+
+    @property
+    def mode(self) -> Array:
+        """NaN unless df > D + 1."""
+        excess = trailing(self.df - self._dim - 1, 2)
+        return nan_unless(excess > 0, excess * self.scale)
+
+    def _root_draw(self, key: Array) -> Array:
+        return matrices.matmul(self._factor, bartlett_draw(key, self.df, self._dim))
+
+    def _scatter(self) -> Array:
+        return matrices.inverse_gram(self.scale_tril)
+
+    def _with_rate(self, df: Array, rate: Array) -> Self:
+        return from_params(type(self), df=df, scale_tril=matrices.cholesky_of_inverse(2 * rate))
+
+    def _mean_power(self) -> Array:
+        return self.mean
+
+    def _with_mean_power(self, df: Array, mean: Array) -> Self:
+        return from_params(
+            type(self), df=df, scale_tril=matrices.cholesky(divide(mean, trailing(df, 2)))
+        )
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.wishart(self.df.item(), self.scale_tril @ self.scale_tril.T)
+
+    def _scalar_marginals(self) -> tuple[Any, str]:
+        shape, rate = self.df[..., None] / 2, 0.5 / matrices.square_norm(self.scale_tril)
+        return from_params(Gamma, concentration=shape, rate=rate), "diagonal entry"
+
+
+@register("InverseWishart")
+@final
+class InverseWishart(MatrixFamily):
+    """The law of Σ when Σ⁻¹ is a W(Ψ⁻¹, ν) (PRML 2.3.6): `df` is ν > D − 1, and `scale` is Ψ.
+
+    η = (−ν / 2, −Ψ / 2) and u(Σ) = (ln det Σ, Σ⁻¹).
+
+    >>> pj.InverseWishart(5.0, jnp.eye(2)).mean
+    Array([[0.5, 0. ],
+           [0. , 0.5]], dtype=float32)
+    """
+
+    _power: ClassVar = -1
+    _from_scipy: ClassVar = {"invwishart": lambda f: InverseWishart(f.df, f.scale)}
+
+    def _diverging(self, finite: Array, values: Array) -> Array:
+        """A moment is inf on the diagonal where it is not finite, and has no sign off it."""
+        lost = jnp.where(matrices.identity_like(values) == 1, jnp.inf, jnp.nan)
+        return jnp.where(finite, values, lost)
+
+    @property
+    def mean(self) -> Array:
+        excess = trailing(self.df - self._dim - 1, 2)
+        return self._diverging(excess > 0, over_positive(self.scale, excess))
+
+    @property
+    def variance(self) -> Array:
+        k = trailing(self.df - self._dim, 2)
+        spread = (k + 1) * self.mean**2 + (k - 1) * matrices.outer(matrices.diagonal(self.mean))
+        return nan_unless(k > 1, over_positive(divide(spread, k), k - 3))
+
+    @property
+    def mode(self) -> Array:
+        return divide(self.scale, trailing(self.df + self._dim + 1, 2))
+
+    def _root_draw(self, key: Array) -> Array:
+        bartlett = bartlett_draw(key, self.df, self._dim)
+        return matrices.solve_matrix(bartlett, self._factor.mT).mT
+
+    def _scatter(self) -> Array:
+        return self.scale
+
+    def _with_rate(self, df: Array, rate: Array) -> Self:
+        return from_params(type(self), df=df, scale_tril=matrices.cholesky(2 * rate))
+
+    def _mean_power(self) -> Array:
+        return trailing(self.df, 2) * matrices.inverse_gram(self.scale_tril)
+
+    def _with_mean_power(self, df: Array, mean: Array) -> Self:
+        factor = matrices.cholesky_of_inverse(divide(mean, trailing(df, 2)))
+        return from_params(type(self), df=df, scale_tril=factor)
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.invwishart(self.df.item(), self.scale_tril @ self.scale_tril.T)
+
+    def _scalar_marginals(self) -> tuple[Any, str]:
+        shape, scale = (self.df[..., None] - self._dim + 1) / 2, matrices.diagonal(self.scale) / 2
+        return from_params(InverseGamma, concentration=shape, scale=scale), "diagonal entry"

@@ -1,0 +1,121 @@
+"""Independent variables, taken together as one value."""
+
+from typing import Any, ClassVar, Self, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.core.density import parts_of, value_of
+from prmljax.core.distribution import Distribution
+from prmljax.core.registry import register
+from prmljax.data.constraints import Each
+from prmljax.data.inputs import Shape
+from prmljax.data.pytree import replace
+
+
+@register("Independent")
+@final
+class Independent(Distribution):
+    """The last `ndims` batch axes of `base` become the event, and log densities add over them.
+
+    >>> pixels = pj.Independent(pj.Bernoulli(jnp.full((10, 784), 0.5)))
+    >>> pixels.batch_shape, pixels.event_shape
+    ((10,), (784,))
+    """
+
+    base: Distribution
+    ndims: int = eqx.field(static=True)
+    _aliases: ClassVar = {"base": ("",)}
+
+    def __init__(self, base: Distribution, ndims: int = 1) -> None:
+        if not isinstance(base, Distribution):
+            raise TypeError(f"base must be a distribution, not {type(base).__name__}")
+        if ndims not in range(len(base.batch_shape) + 1):
+            raise ValueError(f"ndims is {ndims}, but base has the batch shape {base.batch_shape}")
+        self.base, self.ndims = base, int(ndims)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(range(-self.ndims, 0))
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.base.batch_shape[: len(self.base.batch_shape) - self.ndims]
+
+    @property
+    def event_shape(self) -> Any:
+        own = self.base.batch_shape[len(self.batch_shape) :]
+        return value_of(
+            self.base, [own + event for event in parts_of(self.base, self.base.event_shape)]
+        )
+
+    @property
+    def support(self) -> Any:
+        return value_of(
+            self.base, [Each(s, self.ndims) for s in parts_of(self.base, self.base.support)]
+        )
+
+    def _is_separable(self) -> bool:
+        return self.base._is_separable()
+
+    def _pads_draws(self) -> bool:
+        return self.base._pads_draws()
+
+    def _valid(self) -> Array:
+        return self.base._valid().all(self._axes)
+
+    def _masked(self, ok: Array) -> Self:
+        return replace(self, base=self.base._masked(ok))
+
+    @property
+    def mean(self) -> Any:
+        return self.base.mean
+
+    @property
+    def variance(self) -> Any:
+        return self.base.variance
+
+    @property
+    def std(self) -> Any:
+        return self.base.std
+
+    @property
+    def mode(self) -> Any:
+        return self.base.mode
+
+    @property
+    def covariance(self) -> Array:
+        """The diagonal matrix, for a vector of scalars."""
+        if self.ndims != 1 or self.base.event_shape != ():
+            raise self._lacks("the covariance of anything but a vector of scalars")
+        return jnp.where(jnp.eye(self.event_shape[0], dtype=bool), self.variance[..., None], 0)
+
+    def entropy(self) -> Array:
+        return self.base.entropy().sum(self._axes)
+
+    def _log_prob(self, x: Any) -> Array:
+        return jnp.sum(self.base.log_prob(x), self._axes)
+
+    def _check_comparable(self, other: Any) -> None:
+        if type(self.base) is not type(other.base) or self.ndims != other.ndims:
+            raise TypeError("kl_divergence needs two Independents of one family and one ndims")
+        super()._check_comparable(other)
+        self.base._check_comparable(other.base)
+
+    def _kl(self, other: Self) -> Array:
+        return self.base._kl(other.base).sum(self._axes)
+
+    def _draw(self, key: Array, shape: Shape) -> Any:
+        return self.base.sample(key, shape)
+
+    @property
+    def _circular(self) -> bool:
+        return self.base._circular
+
+    @property
+    def _reparameterized(self) -> bool:
+        return self.base._reparameterized
+
+    def _scalar_marginals(self) -> tuple[Any, str]:
+        return self.base._scalar_marginals()

@@ -1,0 +1,201 @@
+"""Conjugate models that users define by the sums that they keep."""
+
+import abc
+import inspect
+from functools import cache
+from typing import Any, ClassVar, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.conjugate.model import ConjugateModel, check_prior
+from prmljax.core.batched import astype, dtype_of
+from prmljax.core.density import parts_of
+from prmljax.core.distribution import Distribution
+from prmljax.data.averages import along
+from prmljax.data.constraints import real
+from prmljax.data.inputs import Numbers, Shape
+from prmljax.data.pytree import assemble, field_names, fields_of, static_names
+from prmljax.data.rows import Rows, Schema
+from prmljax.data.statistics import Events, Statistics
+from prmljax.numerics.reductions.compensated import Total
+
+P = TypeVar("P", bound=Distribution)
+_OPTIONS = "weights", "weight", "groups", "num_groups", "missing"
+
+
+class Sums(Statistics):
+    """The sums of whatever terms the schema gives."""
+
+    terms: dict[str, Total]
+
+    @classmethod
+    def from_totals(cls, totals: dict[str, Total]) -> Self:
+        terms = dict(totals)
+        return assemble(cls, count=terms.pop("count"), terms=terms)
+
+    def totals(self) -> dict[str, Total]:
+        return {"count": self.count} | self.terms
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        terms: Any = rows.schema.terms
+
+        def weighted(w: Array, *columns: Array) -> tuple[Array, ...]:
+            x, rank = columns[0], rows.schema.columns[0][1].ndim
+            others = (jnp.broadcast_to(c, x.shape[: x.ndim - rank]) for c in columns[1:])
+            parts = (jnp.asarray(part, w.dtype) for part in terms(x, *others).values())
+            return tuple(along(w, p) * jnp.where(along(w, p) == 0, 0, p) for p in parts)
+
+        names = ["count", *terms.names]
+        return cls.from_totals(dict(zip(names, rows.count_and_sum(weighted), strict=True)))
+
+
+class _Terms:
+    """A class's `_row_terms`, as a function of the columns alone."""
+
+    def __init__(self, model: "AdditiveModel", event: Shape) -> None:
+        self.row_terms, name = model._row_terms, type(model).__name__
+        arguments = list(inspect.signature(self.row_terms).parameters.values())[1:]
+        self.columns = {a.name: a.default for a in arguments if a.kind != a.VAR_KEYWORD}
+        row = [
+            jax.ShapeDtypeStruct((1, *e), np.float32) for e in [event, *[()] * len(self.columns)]
+        ]
+        shapes = jax.eval_shape(self, *row)
+        self.names = sorted(shapes)
+        self.events = (("count", ()), *((k, shapes[k].shape[1:]) for k in self.names))
+        taken = {"count", *(k.lstrip("_") for k in fields_of(model))}
+        taken |= {f"{k}_error" for k in ["count", *self.names]}
+        if clash := taken.intersection(self.names) | self.columns.keys() & set(_OPTIONS):
+            raise TypeError(f"{name} cannot call a term or a column {min(clash)!r}, which is taken")
+        rules = (("x", model.support), *((column, real) for column in self.columns))
+        self.schema = Schema(rules, terms=self)
+
+    def __call__(self, x: Array, *others: Array) -> dict[str, Array]:
+        terms = self.row_terms(x, **dict(zip(self.columns, others, strict=True)))
+        if not (isinstance(terms, dict) and terms):
+            raise TypeError("_row_terms must return a dict of arrays, with one at least")
+        return dict(sorted(terms.items()))
+
+
+@cache
+def _terms_of(cls: Any, event: Shape, *static: tuple[str, Any]) -> _Terms:
+    """One object for each, since a schema is part of the key of compiled code."""
+    return _Terms(assemble(cls, **dict(static)), event)
+
+
+class AdditiveModel(ConjugateModel[P, Sums]):
+    """A conjugate model whose statistics are weighted sums over the rows (PRML 2.4.2).
+
+    A subclass gives `support`, `_row_terms`, `_posterior_given` and `_log_evidence_given`.
+
+    Args:
+        prior: Any distribution. The posterior is of its family.
+        **known: The subclass's own fields, if it has any.
+    """
+
+    support: eqx.AbstractVar[Any]
+    _stats_type: ClassVar = Sums
+    _unknown: ClassVar = "parameter"
+
+    def __init__(self, prior: P, **known: Any) -> None:
+        own = {k: getattr(type(self), k, inspect.Parameter.empty) for k in field_names(type(self))}
+        given = _bound(type(self).__name__, {k: x for k, x in own.items() if k[0] != "_"}, known)
+        vars(self).update(given)
+        self._start(prior, **{name: given[name] for name in self._constraints()})
+
+    @abc.abstractmethod
+    def _row_terms(self, *args: Any, **kwargs: Any) -> Any:
+        """`(x, **columns)` to a dict of what each row adds to each sum. It sees no parameter."""
+
+    @abc.abstractmethod
+    def _posterior_given(self, prior: P, sums: dict[str, Array]) -> P:
+        """`sums` has the keys of `_row_terms`, and `"count"`, the rows' total weight."""
+
+    @abc.abstractmethod
+    def _log_evidence_given(self, prior: P, sums: dict[str, Array]) -> Array:
+        """ln ∫ p(θ) ∏ p(xₙ | θ) dθ, with every factor that depends on the rows alone."""
+
+    def _check_prior(self, prior: Any) -> None:
+        own = vars(self).get("_prior")
+        check_prior(self, prior, (Distribution if own is None else type(own),))
+
+    @property
+    def _event_shape(self) -> Shape:
+        """Its axes are as long as the vectors that the prior is over."""
+        sizes = [e[-1] for e in parts_of(self._prior, self._prior.event_shape) if e]
+        if self.support.ndim and not sizes:
+            raise TypeError(f"the rows of {type(self).__name__} are arrays, so its prior's must be")
+        return tuple(sizes[:1]) * self.support.ndim
+
+    @property
+    def _terms(self) -> _Terms:
+        static = ((k, getattr(self, k)) for k in sorted(static_names(type(self)) - {"_improper"}))
+        return _terms_of(self.__class__, self._event_shape, *static)  # type: ignore[arg-type]
+
+    @property
+    def _schema(self) -> Any:  # type: ignore[override]
+        return self._terms.schema
+
+    @property
+    def _events(self) -> Events:
+        return self._terms.events
+
+    def _columns(self, arguments: dict[str, Any]) -> tuple:
+        given = _bound(type(self).__name__, self._terms.columns, arguments["columns"])
+        return arguments["x"], *given.values()
+
+    def update(
+        self,
+        x: Numbers,
+        *,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+        **columns: Numbers,
+    ) -> Self:
+        """As for every model, with the other arguments of `_row_terms`: numbers, or columns."""
+        given = self._columns({"x": x, "columns": columns})
+        return self._update(given, weights, groups, num_groups, missing)
+
+    def observe(
+        self, x: Numbers, *, weight: Numbers = 1, missing: str = "raise", **columns: Numbers
+    ) -> Self:
+        """`update` for one observation of each member."""
+        return self._observe(self._columns({"x": x, "columns": columns}), weight, missing)
+
+    @property
+    def sums(self) -> dict[str, Array]:
+        """The weighted sum of each term so far, and `"count"`."""
+        return {name: total.value for name, total in self._stats.totals().items()}
+
+    def _posterior(self) -> P:
+        posterior = self._posterior_given(self._prior, self.sums)
+        return astype(posterior, dtype_of(self)).broadcast_to(self.batch_shape)
+
+    def _log_evidence(self) -> Array:
+        return jnp.where(self.count == 0, 0, self._log_evidence_given(self._prior, self.sums))
+
+    def predictive(self, *args: Any, **kwargs: Any) -> Any:
+        """The distribution of the next observation, if the subclass defines it."""
+        raise NotImplementedError(f"{type(self).__name__} does not define predictive")
+
+    def mle(self) -> Any:
+        """The likelihood fitted from the sums, if the subclass defines it."""
+        raise NotImplementedError(f"{type(self).__name__} does not define mle")
+
+    def expected_log_likelihood(self, x: Numbers, *args: Any, **kwargs: Any) -> Any:
+        """E[ln p(x | θ)] under the posterior (PRML 10.64), if the subclass defines it."""
+        raise NotImplementedError(f"{type(self).__name__} does not define expected_log_likelihood")
+
+
+def _bound(owner: str, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    for name in given.keys() - defaults.keys():
+        raise TypeError(f"{owner} takes no {name!r}; it takes {', '.join(defaults) or 'no others'}")
+    for name in (k for k, x in (defaults | given).items() if x is inspect.Parameter.empty):
+        raise TypeError(f"{owner} needs {name}=")
+    return defaults | given

@@ -1,0 +1,1 @@
+"""Finite mixtures, EM and its starts."""

@@ -1,0 +1,129 @@
+"""Exact sums of kernels over weighted points, in logarithms.
+
+Data are (N, D) and queries (M, D). A bandwidth is (D,), or a (D, D) Cholesky factor. Each
+difference is taken before it is scaled, so that it is exact wherever the data lie.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.nonparametric.kernels import Kernel
+from prmljax.numerics.elementary import divide, log
+from prmljax.numerics.linalg.matrices import half_log_det, invert, solve
+from prmljax.numerics.reductions.tiles import Tiles, map_tiles, over_features
+from prmljax.numerics.special.simplex import log_sum_exp
+
+_MIXED = 4  # the most features that a factor mixes for each pair, at a cost of D² / 2
+
+
+def weighted_sweep(
+    term: Callable[..., Any],
+    merge: Callable[[Array], Array],
+    queries: Any,
+    data: Array,
+    weights: Array,
+    *columns: Any,
+    nothing: float = 0,
+) -> Any:
+    """`term(queries, points, weights, *columns)` on each tile, merged over the blocks on axis 0.
+
+    The points come as (D, block), and those that only fill a block have weight 0. Blocks past
+    the last point that has weight are skipped, and give `nothing`.
+    """
+    count = jnp.where(weights != 0, jnp.arange(1, len(data) + 1, dtype=jnp.int32), 0).max()
+
+    def tile(block: tuple, rows: Array) -> Callable:
+        points, own = block[0].T, jnp.where(rows < len(data), block[1], 0)
+        return lambda some: term(some, points, own, *block[2:])
+
+    def chunk(tiles: Tiles, some: Any) -> Any:
+        return merge(tiles.sweep(tile, some, count, nothing))
+
+    return map_tiles(chunk, queries, (data, weights, *columns))
+
+
+def _log_total(parts: Array) -> Array:
+    return log_sum_exp(parts, 0)[0]
+
+
+def _sizes(kernel: Kernel, queries: Array, points: Array, inverse: Array | None) -> Array:
+    """The kernel's size of each offset, (queries, points). `inverse` is that of the bandwidth."""
+    ends = queries.T[:, :, None], points
+    if inverse is None:
+        return over_features(lambda q, x: kernel.term(q - x), kernel.combine, *ends)
+    if inverse.ndim == 1:
+        return over_features(
+            lambda q, x, scale: kernel.term((q - x) * scale), kernel.combine, *ends, inverse
+        )
+    offsets = [q - x for q, x in zip(*map(jnp.unstack, ends), strict=True)]
+    mixed = (
+        reduce(jnp.add, (inverse[i, j] * offsets[j] for j in range(i + 1)))
+        for i in range(len(offsets))
+    )
+    return reduce(kernel.combine, map(kernel.term, mixed))
+
+
+def whitened(factor: Array, data: Array, x: Array) -> Array:
+    """L⁻¹x, from the point of the data's bounding box that is nearest 0.
+
+    No point is farther from there than from 0, so none loses more than its own rounding.
+    """
+    origin = lax.stop_gradient(jnp.clip(0, data.min(0), data.max(0)))
+    return solve(factor, x - origin)
+
+
+def log_sums(
+    kernel: Kernel,
+    data: Array,
+    weights: Array,
+    bandwidth: Array,
+    queries: Array,
+    labels: Array | None = None,
+) -> Array:
+    """ln Σₙ wₙ k(q − xₙ) for each query.
+
+    With `labels`, the queries are the data, and each leaves out the points that have its label.
+    """
+    dim, inverse = data.shape[1], None
+    if bandwidth.ndim == 1:
+        inverse, log_volume = divide(1.0, bandwidth), jnp.log(bandwidth).sum()
+    elif dim <= _MIXED:
+        inverse, log_volume = invert(bandwidth), half_log_det(bandwidth)
+    else:
+        log_volume = half_log_det(bandwidth)
+        data, queries = (whitened(bandwidth, data, x) for x in (data, queries))
+
+    def term(at: tuple, points: Array, weights: Array, own: Array) -> Array:
+        size = _sizes(kernel, at[0], points, inverse)
+        size = size if labels is None else jnp.where(at[1][:, None] == own, jnp.inf, size)
+        return kernel.log_sum(size, weights)
+
+    sums = weighted_sweep(
+        term, _log_total, (queries, labels), data, weights, labels, nothing=-jnp.inf
+    )
+    return sums + (kernel.log_height(dim) - log_volume)
+
+
+def log_tail_sums(
+    kernel: Kernel, data: Array, weights: Array, bandwidth: Array, queries: Array
+) -> tuple[Array, Array]:
+    """ln Σₙ wₙ P(a tail of kernel n), for D = 1, and whether that is the lower tail.
+
+    It is the side that has at most half of the weight, and so at most ¾ of the mass.
+    """
+
+    def balance(q: Array, points: Array, weights: Array) -> Array:
+        return jnp.where(points < q, weights, -weights).sum(-1)
+
+    def term(at: tuple[Array, Array], points: Array, weights: Array) -> Array:
+        z = divide((at[0] - points) * at[1], bandwidth)
+        return log_sum_exp(log(weights) + kernel.log_cdf(z), -1)[0]
+
+    fixed = lax.stop_gradient((queries, data, weights))
+    lower = weighted_sweep(balance, lambda x: x.sum(0), *fixed) < 0
+    sign = jnp.where(lower[:, None], 1, -jnp.ones_like(queries))
+    return weighted_sweep(term, _log_total, (queries, sign), data, weights, nothing=-jnp.inf), lower

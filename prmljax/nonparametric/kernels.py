@@ -1,0 +1,139 @@
+"""The shapes of smoothing kernels, at a bandwidth of 1 (PRML 2.5.1)."""
+
+import abc
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.numerics.elementary import LOG_2PI, log
+from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.special.simplex import log_sum_exp
+from prmljax.numerics.special.tails import normal_tails
+
+
+def log_ball_volume(dim: int) -> float:
+    return dim / 2 * math.log(math.pi) - math.lgamma(dim / 2 + 1)
+
+
+class Kernel(abc.ABC):
+    """A density of the offset z that depends on its size: by default, on |z|²."""
+
+    reach: float
+    """The end of the support in one dimension."""
+
+    def term(self, z: Array) -> Array:
+        """One coordinate's part of the size."""
+        return z * z
+
+    def combine(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    @abc.abstractmethod
+    def profile(self, size: Array) -> Array:
+        """The density over its height at 0."""
+
+    def log_sum(self, size: Array, weights: Array) -> Array:
+        """ln Σ weights × profile, over the last axis."""
+        return log((weights * self.profile(size)).sum(-1))
+
+    def on_cells(self, z: Array, steps: Array) -> Array:
+        """The profile on a grid. z is (D, ...), and changes by `steps` across one cell."""
+        return self.profile((z * z).sum(0))
+
+    @abc.abstractmethod
+    def log_height(self, dim: int) -> float: ...
+
+    @abc.abstractmethod
+    def variance(self, dim: int) -> float:
+        """Of one coordinate."""
+
+    @abc.abstractmethod
+    def log_cdf(self, z: Array) -> Array:
+        """In one dimension."""
+
+    @abc.abstractmethod
+    def draw(self, key: Array, like: Array) -> Array:
+        """Offsets, in the shape (count, D) and the dtype of `like`."""
+
+
+class Gaussian(Kernel):
+    reach = math.inf
+
+    def profile(self, size: Array) -> Array:
+        return jnp.exp(-size / 2)
+
+    def log_sum(self, size: Array, weights: Array) -> Array:
+        return log_sum_exp(log(weights) - size / 2, -1)[0]
+
+    def log_height(self, dim: int) -> float:
+        return -dim / 2 * LOG_2PI
+
+    def variance(self, dim: int) -> float:
+        return 1.0
+
+    def log_cdf(self, z: Array) -> Array:
+        return normal_tails(z).log_cdf()
+
+    def draw(self, key: Array, like: Array) -> Array:
+        return jax.random.normal(key, like.shape, like.dtype)
+
+
+class Box(Kernel):
+    """The closed cube of edge 1: the Parzen window of PRML 2.247."""
+
+    reach = 0.5
+
+    def term(self, z: Array) -> Array:
+        return abs(z)
+
+    def combine(self, a: Array, b: Array) -> Array:
+        return jnp.maximum(a, b)
+
+    def profile(self, size: Array) -> Array:
+        return (size <= 0.5).astype(size.dtype)
+
+    def on_cells(self, z: Array, steps: Array) -> Array:
+        """A cell that a face cuts counts in part."""
+        return jnp.clip((0.5 - abs(z)) / steps + 0.5, 0, 1).prod(0)
+
+    def log_height(self, dim: int) -> float:
+        return 0.0
+
+    def variance(self, dim: int) -> float:
+        return 1 / 12
+
+    def log_cdf(self, z: Array) -> Array:
+        return log(jnp.clip(z + 0.5, 0, 1))
+
+    def draw(self, key: Array, like: Array) -> Array:
+        return jax.random.uniform(key, like.shape, like.dtype, -0.5, 0.5)
+
+
+class Epanechnikov(Kernel):
+    """1 − |z|² on the unit ball."""
+
+    reach = 1.0
+
+    def profile(self, size: Array) -> Array:
+        return jnp.where(size < 1, 1 - size, 0)
+
+    def log_height(self, dim: int) -> float:
+        return math.log(dim / 2 + 1) - log_ball_volume(dim)
+
+    def variance(self, dim: int) -> float:
+        return 1 / (dim + 4)
+
+    def log_cdf(self, z: Array) -> Array:
+        z = jnp.clip(z, -1, 1)
+        return log((1 + z) ** 2 * (2 - z) / 4)
+
+    def draw(self, key: Array, like: Array) -> Array:
+        """The first D coordinates of a point on the unit sphere in D + 4 dimensions."""
+        z = jax.random.normal(key, (len(like), like.shape[1] + 4), like.dtype)
+        return z[:, :-4] / jnp.sqrt(square_norm(z))[:, None]
+
+
+GAUSSIAN = Gaussian()
+KERNELS: dict[str, Kernel] = {"gaussian": GAUSSIAN, "box": Box(), "epanechnikov": Epanechnikov()}

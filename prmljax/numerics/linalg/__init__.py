@@ -1,0 +1,1 @@
+"""Batches of small matrices."""

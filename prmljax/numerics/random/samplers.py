@@ -1,0 +1,174 @@
+"""Exact draws at any parameter size. One draw is made for each element of the parameters.
+
+Random bits are asked for with the parameters' axes first, so that padding those changes no draw.
+Every acceptance test is written so that NaN is accepted: a bad parameter ends the loop.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import (
+    any_true,
+    by_precision,
+    divide,
+    epsilon,
+    log_ratio,
+    polynomial,
+    times_exp,
+)
+from prmljax.numerics.random.rejection import open_uniform, rejection
+from prmljax.numerics.solvers.implicit import implicit
+from prmljax.numerics.special.circular import von_mises_residual
+from prmljax.numerics.special.quantiles import beta_point, gamma_residual
+from prmljax.numerics.special.saddle import binomial_log_peak, poisson_log_pmf, split_deviance
+
+_SEARCH_BELOW = 10  # the mean under which counts are drawn by inversion
+
+
+def keep_positive(x: Array) -> Array:
+    """Move a draw that underflowed or overflowed to the nearest positive, finite float."""
+    info = jnp.finfo(x.dtype)
+    return jnp.where(x < info.tiny, info.tiny, jnp.where(x > info.max, info.max, x))
+
+
+def _propose_gamma(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
+    """Marsaglia and Tsang (2000), with the test arranged so that it does not cancel."""
+    lift = jnp.where(a < 1, 2 / 3, jnp.full_like(a, -1 / 3))
+    d = a + lift
+    w = lax.erf_inv(2 * below_one(u.clip(epsilon(u) / 2)) - 1) * lax.rsqrt(4.5 * d)
+    # ln(1 + w) less its Taylor series up to the cube.
+    series = [(-1) ** (k + 1) / k for k in range(4, by_precision(a, 11, 20))]
+    direct = jnp.log1p(w) - w * (1 - w * (0.5 - w / 3))
+    slack = jnp.log(v) - 3 * d * jnp.where(abs(w) < 0.125, w**4 * polynomial(series, w), direct)
+    # Given acceptance, exp(slack) is a fresh uniform, which takes a shape a + 1 down to a.
+    offset = jnp.log1p(lift / a) + 3 * jnp.log1p(w) + jnp.where(a < 1, slack / a, 0)
+    return offset, (w <= -1) | (slack > 0)
+
+
+@jax.jit(static_argnames="pair")
+def gamma_offset_draw(key: Array, a: Array, pair: bool = False) -> Array:
+    """ln(x / a) for x a draw of Gamma(a, 1), reparameterised in `a` through the cdf."""
+    return implicit(gamma_residual, rejection(_propose_gamma, key, a, pair=pair), (a,))
+
+
+def exponential_draw(key: Array, like: Array) -> Array:
+    """Both ends keep their resolution: a fair coin picks the half, and a uniform the place."""
+    u, coin = jnp.unstack(open_uniform(key, jnp.stack([like, like], -1)), axis=-1)
+    return -jnp.where(coin < 0.5, jnp.log(u / 2), jnp.log1p(-u / 2))
+
+
+def gamma_draw(key: Array, a: Array, rate: Array) -> Array:
+    return keep_positive(times_exp(divide(a, rate), gamma_offset_draw(key, a)))
+
+
+def beta_draw(key: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """x and 1 − x, each to full relative precision."""
+    offsets = gamma_offset_draw(key, jnp.stack([a, b]), pair=True)
+    return beta_point(a, b, offsets[0] - offsets[1])[:2]
+
+
+def below_one(x: Array) -> Array:
+    top = 1 - epsilon(x) / 2
+    return jnp.where(x > top, top, x)
+
+
+def _search(key: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
+    """Inversion for small means, from P(0) and the ratios P(k + 1) / P(k).
+
+    The tail is summed downwards from where it is negligible, so that rare counts keep their
+    probabilities instead of drowning in the rounding of a cdf near 1.
+    """
+    level = open_uniform(key, first)
+
+    def up(state: tuple) -> tuple:
+        k, mass, go = state
+        after = mass * ratio(k)
+        go &= (after > level * epsilon(level)) | (after > mass)
+        return jnp.where(go, k + 1, k), jnp.where(go, after, mass), go
+
+    def down(state: tuple) -> tuple:
+        k, mass, tail = state
+        go = (tail < level) & (k > 0)
+        mass = jnp.where(go, mass / ratio(k - 1), 0)
+        return jnp.where(go, k - 1, k), mass, tail + mass
+
+    start = jnp.zeros_like(first), first, jnp.ones_like(first, bool)
+    k, mass, _ = lax.while_loop(lambda s: any_true(s[2]), up, start)
+    return lax.while_loop(lambda s: any_true((s[2] < level) & (s[0] > 0)), down, (k, mass, mass))[0]
+
+
+def _hat(
+    u: Array, v: Array, mean: Array, shift: float, a: Array, b: Array
+) -> tuple[Array, Array, Array]:
+    """Hörmann's (1993) transformed rejection: a count, mean − count, and ln(uniform × hat)."""
+    u = u - 0.5
+    edge = (0.5 - abs(u)).clip(1e-8)
+    whole = jnp.floor(mean)  # kept apart, or a large mean would round the step
+    step = jnp.floor((2 * a / edge + b) * u + (mean - whole + shift))
+    height = jnp.log(v / (a / edge**2 + b))
+    return whole + step, mean - whole - step, height
+
+
+def _propose_poisson(u: Array, v: Array, rate: Array) -> tuple[Array, Array]:
+    b = 0.931 + 2.53 * jnp.sqrt(rate)
+    k, gap, height = _hat(u, v, rate, 0.43, 0.02483 * b - 0.059, b)
+    height += jnp.log(1.1239 + 1.1328 / (b - 3.4))
+    return k, (k < 0) | (height > poisson_log_pmf(k, rate, gap))
+
+
+@jax.jit
+def poisson_draw(key: Array, rate: Array) -> Array:
+    rate = lax.stop_gradient(rate)
+    first, second = jax.random.split(key)
+    small = rate < _SEARCH_BELOW
+    low = jnp.where(small, rate, 0)
+    searched = _search(first, jnp.exp(-low), lambda k: low / (k + 1))
+    return jnp.where(small, searched, rejection(_propose_poisson, second, rate.clip(_SEARCH_BELOW)))
+
+
+def _propose_binomial(u: Array, v: Array, n: Array, p: Array) -> tuple[Array, Array]:
+    mean = n * p
+    spread = jnp.sqrt(mean * (1 - p))
+    b = 1.15 + 2.53 * spread
+    k, gap, height = _hat(u, v, mean, 0.5, 0.0248 * b + 0.01 * p - 0.0873, b)
+    mode = jnp.floor(mean + p)
+    ks, gaps = jnp.stack([k, mode]), jnp.stack([gap, mean - mode])
+    log_pmf = binomial_log_peak(ks, n[None] - ks)
+    log_pmf -= split_deviance(ks, n[None] - ks, p[None], 1 - p[None], gap=gaps)
+    height += log_ratio((2.83 * b + 5.1) * spread, b)
+    return k, (k < 0) | (k > n) | (height > log_pmf[0] - log_pmf[1])
+
+
+@jax.jit
+def binomial_draw(key: Array, n: Array, p: Array, q: Array) -> Array:
+    """`q` is 1 − p."""
+    n, p, q = lax.stop_gradient(jnp.broadcast_arrays(n, p, q))
+    first, second = jax.random.split(key)
+    rare = jnp.minimum(p, q)
+    small = n * rare < _SEARCH_BELOW
+    low = jnp.where(small, rare, 0)
+    none = jnp.exp(n * jnp.log1p(-low))
+    searched = _search(first, none, lambda k: (n - k) / (k + 1) * (low / (1 - low)))
+    rejected = rejection(
+        _propose_binomial, second, jnp.where(small, 100, n), jnp.where(small, 0.5, rare)
+    )
+    k = jnp.where(small, searched, rejected)
+    return jnp.where(p > q, n - k, k)
+
+
+def _propose_von_mises(u: Array, v: Array, kappa: Array) -> tuple[Array, Array]:
+    """Best and Fisher (1979), in tan(θ / 2) instead of cos θ, so that nothing cancels."""
+    least = 0.5 + 0.25 / (jnp.hypot(kappa, 0.5) + kappa)
+    tangent = jnp.sqrt(least / (least + 2 * kappa)) * jnp.tan(math.pi * (u - 0.5))
+    c = least + 2 * kappa / (1 + tangent**-2)
+    return 2 * jnp.arctan(tangent), v > c * jnp.exp(1 - c)
+
+
+@jax.jit
+def von_mises_draw(key: Array, kappa: Array) -> Array:
+    """Reparameterised in κ through the cdf."""
+    return implicit(von_mises_residual, rejection(_propose_von_mises, key, kappa), (kappa,))

@@ -1,0 +1,100 @@
+"""Loops over the rows of large arrays a block at a time, in derivatives too."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.reductions.padding import floor_power
+
+T = TypeVar("T")
+CPU_BLOCK, WIDE_BLOCK = 2**18, 2**23  # numbers in a block
+
+
+def per_platform(run: Callable[[int], T], numbers: int) -> T:
+    """`run(block size)`. A CPU wants blocks that fit its cache, and an accelerator wide ones."""
+    if numbers <= CPU_BLOCK:
+        return run(WIDE_BLOCK)
+    return lax.platform_dependent(cpu=partial(run, CPU_BLOCK), default=partial(run, WIDE_BLOCK))
+
+
+def unless_padding(is_real: Array, f: Callable[[Any], T], block: Any, fill: float = 0) -> T:
+    """`f(block)`, or without the work, arrays like it that are full of `fill`."""
+    f = jax.jit(f)  # so that `eval_shape` and the branch share one trace
+
+    def filled(block: Any) -> T:
+        return jax.tree.map(lambda x: jnp.full_like(x, fill), jax.eval_shape(f, block))
+
+    return lax.cond(is_real, f, filled, block)
+
+
+def map_blocks(f: Callable[[Any], Any], rows: Any, width: int, count: Array | None = None) -> Any:
+    """`f(rows)`, for an `f` that acts row by row and holds `width` numbers for each.
+
+    Rows from `count` on are padding, and their results may be 0.
+    """
+    length = len(jax.tree.leaves(rows)[0])
+
+    def run(numbers: int) -> Any:
+        size = floor_power(numbers // max(width, 1))
+        if length <= size:
+            return f(rows)
+
+        def cut(x: Array) -> Array:
+            filler = [(0, -length % size)] + [(0, 0)] * (x.ndim - 1)
+            return jnp.pad(x, filler, mode="edge").reshape(-1, size, *x.shape[1:])
+
+        def block(at: tuple[Array, Any]) -> Any:
+            return f(at[1]) if count is None else unless_padding(at[0] < count, f, at[1])
+
+        firsts = jnp.arange(0, length, size, dtype=jnp.int32)
+        blocks = lax.map(jax.checkpoint(block), (firsts, jax.tree.map(cut, rows)))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length], blocks)
+
+    return per_platform(run, length * width)
+
+
+def fold_blocks(
+    step: Callable, state: T, rows: Any, size: int, count: Array | None, padded: bool
+) -> T:
+    """Run `step(state, block, row numbers, is_new)` over blocks of `size` rows, up to `count`.
+
+    The last block overlaps its neighbour, which needs neither padding nor a second kernel;
+    `is_new` is false on the overlap, and from `count` on. `padded` copies the rows into blocks
+    instead, for derivatives: the transpose of each slice would write an array as long as all the
+    rows. XLA vectorises only blocks that split evenly, so `size` should be a power of 2.
+    """
+    length = len(jax.tree.leaves(rows)[0])
+    end = length if count is None else count
+    if length <= size:
+        row = jnp.arange(length, dtype=jnp.int32)
+        return step(state, rows, row, row < end)
+
+    def in_blocks(x: Array) -> Array | None:
+        if not x.ndim:
+            return None
+        filler = jnp.broadcast_to(lax.stop_gradient(x[-1]), (-length % size, *x.shape[1:]))
+        return jnp.concatenate([x, filler]).reshape(-1, size, *x.shape[1:])
+
+    def advance(number: Array, state: T, copies: Any = None) -> T:
+        first = number * size
+        start = first if padded or not length % size else jnp.minimum(first, length - size)
+        row = start + jnp.arange(size, dtype=jnp.int32)
+        if padded:
+            block = jax.tree.map(lambda x, copy: copy if x.ndim else x, rows, copies)
+        else:
+            block = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, start, size) if x.ndim else x, rows
+            )
+        return step(state, block, row, (row >= first) & (row < end))
+
+    if count is not None and not padded:
+        return lax.fori_loop(
+            jnp.int32(0), lax.div(count + (size - 1), jnp.int32(size)), advance, state
+        )
+    numbers = jnp.arange(-(-length // size), dtype=jnp.int32)
+    blocks = numbers, jax.tree.map(in_blocks, rows) if padded else None
+    return lax.scan(lambda state, at: (advance(at[0], state, at[1]), None), state, blocks)[0]

@@ -1,0 +1,164 @@
+"""The exact k nearest points.
+
+Points are taken in groups of consecutive rows. The k nearest points lie in the k groups whose
+best members are nearest, so only those groups are ranked in full, by direct differences. A
+matrix product finds the groups quickly, but |x|² − 2 q·x + |q|² cancels. Its choice stands only
+where a bound on its rounding proves it, and otherwise direct differences choose the groups too.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import epsilon, share, sqrt
+from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.reductions.blocks import map_blocks
+from prmljax.numerics.reductions.summation import take
+from prmljax.numerics.reductions.tiles import ALIGNMENT, Tiles, map_tiles, over_features
+
+_FILTERED = 5, 1024, 16  # the fewest features, points and queries that repay the product
+_PAIRS = 2**20  # in a tile, below which a CPU does not share the work well among its cores
+
+
+class Counts(NamedTuple):
+    """How many points and queries are real. Copies of the last of each pad the rest."""
+
+    points: Any
+    queries: Any
+
+
+def _magnitude(data: Array) -> Array:
+    """The largest entry, unless that is so far out that the others would vanish beside it."""
+    sizes = abs(data).max(1)
+    logs = jnp.log2(jnp.where(sizes > 0, sizes, 1))
+    typical = logs.sum() / (sizes > 0).sum().clip(1).astype(data.dtype)
+    return jnp.minimum(sizes.max(), jnp.exp2(typical + jnp.finfo(data.dtype).maxexp / 2))
+
+
+def _magnifier(size: Array) -> Array:
+    """A power of 2, so exact, that takes squares of this size near the top of the float range."""
+    top = jnp.finfo(size.dtype).maxexp
+    wanted = jnp.clip(2.0 ** (top // 2 - 12) / size, max=2.0 ** (top - 4))
+    return wanted / jnp.frexp(wanted)[0]
+
+
+def _squares(queries: Array, points: Array, scale: Array) -> Array:
+    """Scaled square distances. The features are on axis 0."""
+    return over_features(lambda q, x: jnp.square((q - x) * scale), jnp.add, queries, points)
+
+
+def _group_minima(values: Array, size: int) -> Array:
+    """From (points, queries) to (queries, groups)."""
+    values = jnp.pad(values, ((0, -len(values) % size), (0, 0)), constant_values=jnp.inf)
+    return values.reshape(len(values) // size, size, values.shape[1]).min(1).T
+
+
+def _rounding(data: Array) -> float:
+    """γ, such that the product's square distance is within γ (|x|² + |q|²) of the true one."""
+    return (2 * data.shape[1] + 8) * epsilon(data)
+
+
+def _is_proved(last: Array, passed_over: Array, own: Array, queries: Array) -> Array:
+    """Whether the first group left out is certainly farther than the k-th nearest point.
+
+    `last` and `passed_over` are lower bounds less |q|², which is `own`. The k-th square distance
+    is at most its bound plus 2γ (|x|² + |q|²), and |x|² ≤ 2 |q|² + 2 d².
+    """
+    gamma, flushed = _rounding(queries), 8 * queries.shape[1] * jnp.finfo(own.dtype).tiny
+    most = last + (1 + 5 * gamma) * own + flushed
+    return (passed_over + (1 - gamma) * own) * max(1 - 4 * gamma, 0) > abs(most)
+
+
+def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple[Array, Array]:
+    count, dim = data.shape
+    real, asked = counts or (None, None)
+    end = count if real is None else real
+    # Near ties, which the product cannot order, grow more common with k and with the dimension.
+    spare = 2 + dim * (k + 64) // 2048
+    balance = math.isqrt(8 * count // ((k + spare) * (dim + 16)))  # choosing against settling
+    size = min(1 << max(balance.bit_length() - 1, 0), ALIGNMENT)
+    groups = -(-count // size)
+    large = all(a >= b for a, b in zip((dim, count, len(queries)), _FILTERED, strict=True))
+    filtered = large and k + spare < groups
+    wanted = min(k + spare * filtered, groups)
+
+    members = jnp.pad(data, ((0, groups * size - count), (0, 0))).reshape(groups, size, dim).mT
+    counted = jnp.where(jnp.arange(count, dtype=jnp.int32)[:, None] < end, data, 0)
+    magnitude, centre = _magnitude(counted), counted.sum(0) / jnp.asarray(end, data.dtype)
+    centred = data - centre
+    norms = square_norm(centred)
+    lifted = jnp.column_stack([-2 * centred, (1 - _rounding(data)) * norms]) if filtered else None
+
+    def best_groups(minima: Array, number: int) -> tuple[Array, Array]:
+        minima = lax.collapse(minima.swapaxes(0, 1), 1)[:, :groups]
+        used = jnp.arange(groups, dtype=jnp.int32) * size < end
+        values, chosen = lax.top_k(jnp.where(used, -minima, -jnp.inf), number)
+        return -values, chosen
+
+    def by_differences(block: tuple, _: Array) -> Callable:
+        points = block[0].T[:, :, None]
+        return lambda at: _group_minima(_squares(at[0].T, points, at[1]), size)
+
+    def by_product(block: tuple, _: Array) -> Callable:
+        return lambda q: _group_minima(jnp.matmul(block[1], q.T, precision="highest"), size)
+
+    def tree_where(tiles: Tiles, chunk: Array, scale: Array) -> Array:
+        def directly() -> Array:
+            return best_groups(tiles.sweep(by_differences, (chunk, scale), real, jnp.inf), wanted)[
+                1
+            ]
+
+        if not filtered:
+            return directly()
+        own = square_norm(chunk - centre)
+        rows = jnp.column_stack([chunk - centre, jnp.ones_like(own)])
+        bounds, chosen = best_groups(tiles.sweep(by_product, rows, real, jnp.inf), wanted + 1)
+        proved = _is_proved(bounds[:, k - 1], bounds[:, wanted], own, chunk)
+        proved &= jnp.isfinite(8 * (norms.max() + own))
+        return lax.cond(proved.all(), lambda: chosen[:, :wanted], directly)
+
+    def nearest(tiles: Tiles, chunk: Array) -> tuple[Array, Array]:
+        scale = _magnifier(jnp.maximum(magnitude, abs(chunk).max(1)))
+        chosen = jnp.sort(tree_where(tiles, chunk, scale))  # `top_k` gives a tie to the first
+        rows = lax.collapse(chosen[..., None] * size + jnp.arange(size, dtype=jnp.int32), 1)
+        points = jnp.moveaxis(take(members, chosen), 2, 0)
+        squares = _squares(chunk.T[..., None, None], points, scale[:, None, None])
+        values, best = lax.top_k(jnp.where(rows < end, -lax.collapse(squares, 1), -jnp.inf), k)
+        return jnp.sqrt(abs(values)) / scale[:, None], jnp.take_along_axis(rows, best, 1)
+
+    kept = groups + wanted * size * (dim + 2) // 4
+    return map_tiles(nearest, queries, (data, lifted), kept, _PAIRS, asked)
+
+
+def _lengths(data: Array, queries: Array, indices: Array) -> Array:
+    def block(at: tuple[Array, Array]) -> Array:
+        offsets = at[0][:, None] - take(data, at[1])
+        unit = lax.stop_gradient(abs(offsets).max(-1))
+        return unit * sqrt(square_norm(share(offsets, unit[..., None])))
+
+    return map_blocks(block, (queries, indices), indices.shape[1] * data.shape[1])
+
+
+@jax.custom_jvp
+def _measured(data: Array, queries: Array, indices: Array, distances: Array) -> Array:
+    """The distances that were ranked, with their derivatives. Those are 0 at a distance of 0."""
+    return distances
+
+
+@_measured.defjvp
+def _measured_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    change = jax.jvp(partial(_lengths, indices=primals[2]), primals[:2], tangents[:2])[1]
+    return _measured(*primals), change
+
+
+def k_nearest(
+    data: Array, queries: Array, k: int, counts: Counts | None = None
+) -> tuple[Array, Array]:
+    """Distances and indices, (M, k), of finite (N, D) data from finite (M, D) queries."""
+    distances, indices = _search(*lax.stop_gradient((data, queries)), k, counts)
+    return _measured(data, queries, indices, distances), indices

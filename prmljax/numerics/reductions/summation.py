@@ -1,0 +1,307 @@
+"""Accurate sums over the rows of a table, whole or by group, in bounded memory.
+
+Rows are read a block at a time, so no term is ever stored for all of them. A float32
+accumulator drifts once it has taken a few thousand rows, so float32 terms are added in float64,
+within a scope. Where no wider type is fast, as for float64 data or on a TPU, each block is
+summed without error to speak of, and the blocks are added with compensation.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.numerics.elementary import trailing
+from prmljax.numerics.linalg.matrices import from_triangle, outer
+from prmljax.numerics.reductions.blocks import CPU_BLOCK, WIDE_BLOCK, fold_blocks
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.padding import floor_power
+from prmljax.numerics.reductions.sharding import varying_like
+
+MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
+_RUN = 256  # rows in one matrix product
+_FEW = 4096  # numbers, for which a GPU's kernel suits a CPU too
+_NARROW = 30  # numbers in a row of terms
+_REACHED = 2**20  # accumulators
+_CPU_ROWS = 2**14
+_TPU_ROWS = 2**14  # few enough that what `_split_sums` leaves over does not drift in float32
+
+
+class Outer(NamedTuple):
+    """A term that is the outer product of two parallel vectors, formed only as it is added."""
+
+    left: Array
+    right: Array
+
+
+class _Plan(NamedTuple):
+    term: Callable[..., tuple]
+    num_groups: int
+    finish: Callable[..., tuple] | None
+
+
+def take(table: Array, ids: Array) -> Array:
+    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def _add_at(table: Array, ids: Array, values: Array) -> Array:
+    return table.at[ids].add(values, mode="drop", wrap_negative_indices=False)
+
+
+def _as_type(x: Array, dtype: Any) -> Array:
+    """Floats in this type. Counts stay integers, which are exact and quicker to add."""
+    return x.astype(dtype) if x.dtype.kind == "f" else x
+
+
+def _formed(part: Array | Outer) -> Array:
+    return outer(*part) if isinstance(part, Outer) else part
+
+
+def _paired_columns(parts: tuple) -> list[Array]:
+    """Terms as plain columns: the counts, and then the floats, two to a complex number.
+
+    A CPU does not vectorise over a short last axis, and it scatters a complex number as fast as
+    a real one.
+    """
+    columns: list[Array] = []
+    for part in parts:
+        if isinstance(part, Outer):
+            left, right = (jnp.unstack(x, axis=1) for x in part)
+            columns += [left[i] * right[j] for i in range(len(left)) for j in range(i + 1)]
+        else:
+            columns += jnp.unstack(lax.collapse(part, 1), axis=1) if part.ndim > 1 else [part]
+    counts, floats = ([x for x in columns if x.dtype.kind == kind] for kind in "if")
+    odd = floats[len(floats) // 2 * 2 :]
+    return [*counts, *map(lax.complex, floats[::2], floats[1::2]), *odd]
+
+
+def _from_paired_columns(sums: list[Array], parts: tuple) -> list[Array]:
+    columns = iter([c for x in sums for c in ([x.real, x.imag] if x.dtype.kind == "c" else [x])])
+
+    def whole(part: Any) -> Array:
+        if isinstance(part, Outer):
+            size = part.left.shape[1]
+            return from_triangle(jnp.stack(list(islice(columns, size * (size + 1) // 2)), 1), size)
+        if part.ndim == 1:
+            return next(columns)
+        flat = jnp.stack(list(islice(columns, math.prod(part.shape[1:]))), 1)
+        return flat.reshape(len(flat), *part.shape[1:])
+
+    return list(map(whole, parts))
+
+
+def _block_sum(part: Array | Outer, is_new: Array) -> Array:
+    """A reduction is a tree, so within one block the terms' own type is enough."""
+    part = jax.tree.map(lambda x: jnp.where(trailing(is_new, x.ndim - 1), x, 0), part)
+    if not isinstance(part, Outer):
+        return part.sum(0)
+    # But a matrix product adds its rows one after another.
+    run = min(len(is_new), _RUN)
+    pad = [(0, -len(is_new) % run)] + [(0, 0)] * (part.left.ndim - 1)
+    runs = (jnp.pad(x, pad).reshape(-1, run, *x.shape[1:]) for x in part)
+    products = jnp.einsum("rn...i,rn...j->r...ij", *runs, precision=lax.Precision.HIGHEST)
+    return products.sum(0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _split_sums(groups: int, ids: Array, x: Array) -> Total:
+    """Each group's sum of a block, by extraction (Rump, Ogita and Oishi 2008).
+
+    Rounded to the last place of a bound on their sum, the terms add up exactly in any order.
+    What that leaves over is too small for its own drift to matter.
+    """
+    zeros = jnp.zeros((groups, *x.shape[1:]), x.dtype)
+    bound = 4 * _add_at(zeros, ids, abs(x))
+    shift = take(jnp.where(jnp.isfinite(2 * bound), bound, 0), ids)
+    high = (x + shift) - shift
+    low = jnp.where(shift == 0, 0, x - high)
+    return Total(_add_at(zeros, ids, high), _add_at(zeros, ids, low))
+
+
+@_split_sums.defjvp
+def _split_sums_jvp(groups: int, primals: tuple, tangents: tuple) -> tuple[Total, Total]:
+    """A plain sum, which keeps nothing of each row for the way back."""
+    sums = _split_sums(groups, *primals)
+    return sums, Total.of(_add_at(jnp.zeros_like(sums.value), primals[0], tangents[1]))
+
+
+def _as_total(x: Array | Total, dtype: Any) -> Total:
+    if isinstance(x, Total):
+        return x
+    value = x.astype(dtype)
+    # A GPU's compiler may drop a cast down and up again, but not a stated rounding.
+    rounded = x if x.dtype == dtype else lax.reduce_precision(x, 8, 23)
+    return Total(value, lax.stop_gradient(x - rounded).astype(dtype))
+
+
+def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
+    rows, (table, scalars), ids, count = arrays
+    leaves = jax.tree.leaves(rows)
+    dtype, length, groups = leaves[0].dtype, len(leaves[0]), plan.num_groups
+    widened = dtype == np.float32 and platform != "tpu"
+    wide = np.dtype(np.float64) if widened else dtype
+    working = wide if plan.finish else dtype
+
+    @jax.jit  # so that `eval_shape` and the loop share one trace
+    def parts(rows: Any, ids: Array | None, table: Any, scalars: tuple) -> tuple:
+        table = table if ids is None else jax.tree.map(lambda x: take(x, ids), table)
+        return plan.term(*jax.tree.map(partial(_as_type, dtype=working), (rows, table, *scalars)))
+
+    def shapes(size: int) -> tuple:
+        def block(x: Array) -> Array:
+            return x[:size] if x.ndim else x
+
+        return jax.eval_shape(lambda: parts(*jax.tree.map(block, (rows, ids)), table, scalars))
+
+    def zeros(like: list, lead: tuple[int, ...], dtype: Any = None) -> list[Array]:
+        made = [jnp.zeros(lead + x.shape[1:], dtype or x.dtype) for x in like]
+        return varying_like(made, rows, table, ids)
+
+    def fold(step: Callable, state: Any) -> Any:
+        def advance(state: Any, block: tuple, row: Array, is_new: Array) -> Any:
+            own = is_new if ids is None else jnp.where(is_new, block[1], -1)
+            return step(state, parts(*block, table, scalars), own, row)
+
+        return fold_blocks(advance, state, (rows, ids), size, count, padded)
+
+    def whole() -> list:
+        # All the sums share one vector, so that one kernel adds to them.
+        def add(sums: Any, parts: tuple, is_new: Array, _: Array) -> Any:
+            block = jnp.concatenate([_block_sum(x, is_new).ravel() for x in parts])
+            return sums + block.astype(wide) if widened else sums.plus(block)
+
+        ends = np.cumsum([0] + [math.prod(x.shape[1:]) for x in like])
+        start = varying_like(jnp.zeros(ends[-1], wide), rows, table)
+        sums = fold(add, start if widened else Total.of(start))
+
+        def part(i: int) -> Any:
+            return jax.tree.map(lambda x: x[ends[i] : ends[i + 1]].reshape(like[i].shape[1:]), sums)
+
+        return list(map(part, range(len(like))))
+
+    def by_extraction() -> list:
+        def add(totals: list, parts: tuple, ids: Array, _: Array) -> list:
+            sums = (_split_sums(groups, ids, _formed(x).astype(dtype)) for x in parts)
+            return list(map(Total.plus, totals, sums))
+
+        return fold(add, list(map(Total.of, zeros(like, (groups,), dtype))))
+
+    def by_scatter() -> list:
+        # An accelerator's threads queue for an accumulator, so a large group needs several.
+        copies = 1 if platform == "cpu" or size <= _FEW else max(1, size // max(groups, 1))
+        # JAX transposes outside the scope, where its rule for a complex number narrows it.
+        paired = platform == "cpu" and not padded
+        numbers = sum(math.prod(x.shape[1:]) for x in like)
+        # Past the reach of its page table's cache, a CPU is quicker with a loop for each sum.
+        apart = paired and numbers == len(like) <= 3 and groups * numbers > _REACHED
+        paired &= numbers <= _NARROW and not apart
+
+        def lanes(parts: tuple) -> list[Array]:
+            parts = jax.tree.map(partial(_as_type, dtype=wide), parts)
+            return _paired_columns(parts) if paired else list(map(_formed, parts))
+
+        def add(some: slice, sums: list, parts: tuple, ids: Array, row: Array) -> list:
+            if copies > 1:
+                ids = jnp.where((ids >= 0) & (ids < groups), ids * copies + row % copies, -1)
+            return [_add_at(s, ids, x) for s, x in zip(sums, lanes(parts)[some], strict=True)]
+
+        sums = zeros(jax.eval_shape(lanes, held), (groups * copies,))
+        for some in [slice(i, i + 1) for i in range(len(sums))] if apart else [slice(None)]:
+            sums[some] = fold(partial(add, some), sums[some])
+        if copies > 1:
+            sums = [x.reshape(groups, copies, *x.shape[1:]).sum(1, x.dtype) for x in sums]
+        return [x.astype(wide) for x in (_from_paired_columns(sums, held) if paired else sums)]
+
+    def rows_in_block(width: int) -> int:
+        if platform == "cpu":
+            most = min(_CPU_ROWS, (4 if groups else 1) * CPU_BLOCK // width)
+            most = max(most, groups * (not widened))  # extraction visits every group
+        else:
+            most = WIDE_BLOCK // width
+            most = min(most, _TPU_ROWS) if dtype == wide == np.float32 and groups else most
+        return length if length <= most else floor_power(most)
+
+    with jax.enable_x64(True) if widened else contextlib.nullcontext():
+        width = max(math.prod(x.shape[1:]) for x in leaves)
+        held = shapes(rows_in_block(max(width, 1)))
+        like = jax.eval_shape(lambda parts: list(map(_formed, parts)), held)
+        made = jax.tree.leaves(held if ids is None else like)
+        size = rows_in_block(max(1, width, *(math.prod(x.shape[1:]) for x in made)))
+        sums = whole() if ids is None else by_scatter() if widened else by_extraction()
+        if plan.finish:
+            values = [x if widened else x.value for x in sums]
+            sums = [sums[0], *plan.finish(*values, *(x.astype(wide) for x in scalars))]
+        return tuple(_as_total(x, dtype) for x in sums)
+
+
+def _sum(plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
+    def on(platform: str) -> Callable[[], tuple]:
+        return partial(_sum_on, platform, plan, padded, *arrays)
+
+    if arrays[-1] is not None:  # only a call on concrete arrays has padding, and it runs at once
+        return on(jax.default_backend())()
+    if sum(x.size for x in jax.tree.leaves(arrays[0])) <= _FEW:
+        return lax.platform_dependent(tpu=on("tpu"), default=on("gpu"))
+    return lax.platform_dependent(cpu=on("cpu"), tpu=on("tpu"), default=on("gpu"))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable_sum(plan: _Plan, rows: Any, table: Any, ids: Any, count: Any) -> tuple:
+    return _sum(plan, False, rows, table, ids, count)
+
+
+@_differentiable_sum.defjvp
+def _sum_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    def padded(rows: Any, table: Any) -> tuple:
+        return _sum(plan, True, rows, table, *primals[2:])
+
+    return _differentiable_sum(plan, *primals), jax.jvp(padded, primals[:2], tangents[:2])[1]
+
+
+def sum_rows(
+    term: Callable[..., tuple],
+    rows: Any,
+    table: Any = (),
+    scalars: tuple[Array, ...] = (),
+    *,
+    ids: Array | None = None,
+    num_groups: int | None = None,
+    count: Array | None = None,
+    finish: Callable[..., tuple] | None = None,
+) -> tuple[Total, ...]:
+    """Sum each array of `term(rows, table, *scalars)` over axis 0, within groups if there are any.
+
+    Args:
+        term: Acts row by row, and closes over no traced value. With groups, its first part may
+            be a count in int32.
+        rows: Floats of one type. A scalar among them holds for every row.
+        table: With groups, it has an entry for each, and `term` sees each row's own.
+        scalars: Floats that all rows share.
+        ids: Each row's group. One outside [0, `num_groups`) belongs to none.
+        num_groups: The number of sums.
+        count: How many of the rows are real. The rest are padding, and take no time.
+        finish: With it, `term` too works in the accumulators' type, and the results are the
+            first sum and then `finish(*sums, *scalars)`, taken before any of them is rounded.
+            Such a sum needs groups, and is not for differentiating.
+    """
+    if ids is None and len(jax.tree.leaves(rows)[0]) == 1:
+        return tuple(Total.of(_formed(part)[0]) for part in term(rows, table, *scalars))
+    plan = _Plan(term, num_groups or 0, finish)
+    return _differentiable_sum(plan, rows, (table, scalars), ids, count)
+
+
+def group_sizes(ids: Array, num_groups: int, dtype: Any, count: Array | None) -> Array:
+    """How many rows each group has, as floats."""
+
+    def one(rows: Array, _: tuple) -> tuple[Array]:
+        return (jnp.ones_like(rows, jnp.int32),)
+
+    rows = jnp.zeros_like(ids, dtype)
+    return sum_rows(one, rows, ids=ids, num_groups=num_groups, count=count)[0].value

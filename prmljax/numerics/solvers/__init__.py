@@ -1,0 +1,1 @@
+"""Roots, fixed points, maxima and integrals, with implicit derivatives."""

@@ -1,0 +1,70 @@
+"""Iterate a contraction member by member, and differentiate its fixed point implicitly."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import any_true, epsilon, tree_where
+from prmljax.numerics.solvers.implicit import implicit, matrix_free
+
+T = TypeVar("T")
+_MAX_STEPS = 1000
+
+
+def _solve_near_identity(linear: Callable[[T], T], b: T) -> T:
+    """Richardson's iteration, which converges as fast as the contraction does."""
+
+    def advance(state: tuple) -> tuple:
+        x, _, count = state
+        step = jax.tree.map(jnp.subtract, b, linear(x))
+        x = jax.tree.map(jnp.add, x, step)
+        pairs = zip(jax.tree.leaves(step), jax.tree.leaves(x), strict=True)
+        moving = [jnp.nanmax(abs(s)) > epsilon(s) ** 0.75 * jnp.nanmax(abs(v)) for s, v in pairs]
+        return x, jnp.stack(moving).any(), count + 1
+
+    return lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), advance, (b, True, 0))[0]
+
+
+def fixed_point(update: Callable[[T, Any], T], point: T, params: Any) -> T:
+    """`point`, with the derivatives of a solution of x = update(x, params)."""
+
+    def residual(x: T, params: Any) -> tuple[T, None]:
+        return jax.tree.map(jnp.subtract, x, update(x, params)), None
+
+    return implicit(residual, point, (params,), matrix_free(_solve_near_identity))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def known_value(f: Callable[[Any], Array], value: Array, at: Any) -> Array:
+    """`f(at)`, which a loop has found to be `value`. Only a derivative compiles `f` again."""
+    return value
+
+
+@known_value.defjvp
+def _known_value_jvp(f: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return known_value(f, *primals), jax.jvp(f, primals[1:], tangents[1:])[1]
+
+
+def solve_fixed_point(
+    update: Callable[[T, Any], T], moving: Callable[[T, T], Array], start: T, params: Any
+) -> tuple[T, Array]:
+    """The fixed point of `update`, and which members reached it.
+
+    A member stops once `moving(new, old)` is false, so it does not depend on the others.
+    """
+    start, fixed = lax.stop_gradient((start, params))
+
+    def advance(state: tuple) -> tuple:
+        old, active, count = state
+        new = update(old, fixed)
+        return tree_where(active, new, old), active & moving(new, old), count + 1
+
+    state = start, jnp.ones_like(moving(start, start)), 0
+    point, active, _ = lax.while_loop(
+        lambda s: any_true(s[1]) & (s[2] < _MAX_STEPS), advance, state
+    )
+    return fixed_point(update, point, params), ~active

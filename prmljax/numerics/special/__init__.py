@@ -1,0 +1,1 @@
+"""Special functions, and the log densities, tails and quantiles built from them."""

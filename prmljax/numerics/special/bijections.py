@@ -1,0 +1,120 @@
+"""Maps between each parameter's range and the whole real line.
+
+Every raw value, however large, gives a valid parameter. A parameter on the edge of its range,
+such as a rate of 0, goes to the nearest raw value that is finite.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.numerics.elementary import epsilon, softplus
+from prmljax.numerics.linalg.matrices import cholesky, diagonal, from_triangle, gram, identity_like
+from prmljax.numerics.special.simplex import log_softmax, with_last_zero
+
+
+@dataclass(frozen=True)
+class Bijection:
+    to_raw: Callable[[Array], Array]
+    to_value: Callable[[Array], Array]
+    log_slopes: Callable[[Array], Array]
+    """At a raw value, terms that add up to ln |det ∂value/∂raw|."""
+
+
+def _bounded(raw: Array) -> Array:
+    """Within the range where exp(raw) and its reciprocal are normal floats."""
+    limit = -float(np.log(jnp.finfo(raw.dtype).tiny)) - 1
+    return raw.clip(-limit, limit)
+
+
+def _log(x: Array) -> Array:
+    return _bounded(jnp.log(x))
+
+
+def _exp(raw: Array) -> Array:
+    """Past the bound the slope goes on, so that a collapse does not pass for a minimum."""
+    fixed = lax.stop_gradient(raw)
+    return jnp.exp(_bounded(fixed) + (raw - fixed))
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isinf(x), _bounded(x), x)
+
+
+def _log_probs(raw: Array) -> Array:
+    return log_softmax(with_last_zero(raw))
+
+
+def _factor_to_raw(factor: Array) -> Array:
+    """The logarithm of each diagonal entry, and the rest of its row in units of it."""
+    pivots = diagonal(factor)[..., None]
+    raw = jnp.where(identity_like(factor) == 1, _log(pivots), factor / pivots)
+    return raw[..., *np.tril_indices(factor.shape[-1])]
+
+
+def _unpack(raw: Array) -> Array:
+    return from_triangle(raw, int((2 * raw.shape[-1]) ** 0.5))
+
+
+def _raw_to_factor(raw: Array) -> Array:
+    square = _unpack(raw)
+    factor = (jnp.tril(square, -1) + identity_like(square)) * _exp(diagonal(square))[..., None]
+    return factor.clip(jnp.finfo(raw.dtype).min, jnp.finfo(raw.dtype).max)
+
+
+def _factor_log_slopes(raw: Array) -> Array:
+    log_pivots = diagonal(_unpack(raw))
+    return log_pivots * jnp.arange(1, log_pivots.shape[-1] + 1, dtype=raw.dtype)
+
+
+def _definite_log_slopes(raw: Array) -> Array:
+    """L Lᵀ stretches by 2ᴰ ∏ Lᵢᵢ^(D − i + 1), for i from 1, and L by ∏ Lᵢᵢ^i."""
+    log_pivots = diagonal(_unpack(raw))
+    return log_pivots * (log_pivots.shape[-1] + 1) + math.log(2)
+
+
+IDENTITY = Bijection(lambda x: x, lambda raw: raw, jnp.zeros_like)
+LOGITS = Bijection(_finite, lambda raw: raw, jnp.zeros_like)
+SIMPLEX = Bijection(
+    lambda p: _log(p[..., :-1]) - _log(p[..., -1:]), lambda r: jnp.exp(_log_probs(r)), _log_probs
+)
+FACTOR = Bijection(_factor_to_raw, _raw_to_factor, _factor_log_slopes)
+DEFINITE = Bijection(
+    lambda x: _factor_to_raw(cholesky(x)), lambda r: gram(_raw_to_factor(r)), _definite_log_slopes
+)
+
+
+@cache
+def between(low: float, high: float, closed: tuple[bool, bool] = (False, False)) -> Bijection:
+    """Onto an interval. One object for each, since it is part of the key of compiled code."""
+
+    def away(end: float, distance: Array, closed: bool = False) -> Array:
+        """So far from an open end that the sum does not round to it."""
+        least = max(abs(end) * epsilon(distance), float(jnp.finfo(distance.dtype).tiny))
+        return distance if closed else jnp.maximum(distance, least)
+
+    def squashed(raw: Array) -> Array:
+        near = (high - low) * jax.nn.sigmoid(jnp.where(raw < 0, raw, -raw))
+        return jnp.where(
+            raw < 0, low + away(low, near, closed[0]), high - away(high, near, closed[1])
+        )
+
+    def log_slopes(raw: Array) -> Array:
+        return math.log(high - low) - softplus(raw) - softplus(-raw)
+
+    if math.isfinite(high - low):
+        return Bijection(lambda x: _log(x - low) - _log(high - x), squashed, log_slopes)
+    if math.isinf(low) and math.isinf(high):
+        return LOGITS if any(closed) else IDENTITY
+    end, sign = (low, 1) if math.isfinite(low) else (high, -1)
+    if (end, sign) == (0, 1):
+        return Bijection(_log, _exp, lambda raw: raw)
+    return Bijection(
+        lambda x: _log(sign * (x - end)), lambda r: end + sign * away(end, _exp(r)), lambda r: r
+    )

@@ -1,0 +1,144 @@
+"""Bessel functions, tails and quantiles of a von Mises centred at 0."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import LOG_2PI, by_precision, divide, log, nan_unless, polynomial
+from prmljax.numerics.solvers.implicit import implicit
+from prmljax.numerics.solvers.quadrature import integrate, legendre
+from prmljax.numerics.solvers.roots import newton
+from prmljax.numerics.special.quantiles import halley, log_levels, miss, normal_quantile
+from prmljax.numerics.special.tails import Tails
+
+
+def _sizes(like: Array) -> tuple[float, int, int]:
+    """Where the asymptotic series takes over, and the terms of the power series and of that one."""
+    return by_precision(like, (10.0, 18, 12), (20.0, 38, 28))
+
+
+def _power_series(order: int, square: Array) -> Array:
+    """I_order(κ) / (κ / 2)^order, from κ²."""
+    limit, terms, _ = _sizes(square)  # the argument is scaled, or the coefficients underflow
+    scale = [
+        (limit / 2) ** (2 * k) / math.factorial(k) / math.factorial(k + order) for k in range(terms)
+    ]
+    return polynomial(scale, square / limit**2)
+
+
+def _asymptotic(order: int, like: Array) -> list[float]:
+    """The coefficients of I_order(κ) √(2πκ) e^−κ, in powers of 1 / κ."""
+    factors = [((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, _sizes(like)[2])]
+    return [float(math.prod(factors[:k])) for k in range(len(factors) + 1)]
+
+
+def _split(kappa: Array) -> tuple[Array, Array, Array]:
+    small = kappa < _sizes(kappa)[0]
+    return small, jnp.where(small, kappa, 0), divide(1.0, jnp.where(small, 1, kappa))
+
+
+@jax.jit
+def log_i0e(kappa: Array) -> Array:
+    """ln I₀(κ) − κ. Derivatives of JAX's `i0e` are wrong at 0 and cancel at large κ."""
+    small, low, inverse = _split(kappa)
+    far = jnp.log(polynomial(_asymptotic(0, kappa), inverse)) + (jnp.log(inverse) - LOG_2PI) / 2
+    return jnp.where(small, jnp.log(_power_series(0, low * low) * jnp.exp(-low)), far)
+
+
+def log_i0_of_norm(x: Array, y: Array) -> Array:
+    """ln I₀(|(x, y)|), smooth at the origin."""
+    small = jnp.hypot(x, y) < 1
+    kappa = jnp.hypot(jnp.where(small, 1, x), y)
+    near = jnp.log(_power_series(0, jnp.where(small, x * x + y * y, 0)))
+    return jnp.where(small, near, log_i0e(kappa) + kappa)
+
+
+@jax.jit
+def resultant(kappa: Array) -> tuple[Array, Array]:
+    """I₁(κ) / I₀(κ) (PRML 2.186), and one minus it."""
+    small, low, inverse = _split(kappa)
+    near = low / 2 * _power_series(1, low * low) / _power_series(0, low * low)
+    zeroth, first = _asymptotic(0, kappa), _asymptotic(1, kappa)
+    lack = polynomial([a - b for a, b in zip(zeroth, first, strict=True)], inverse)
+    lack /= polynomial(zeroth, inverse)
+    return jnp.where(small, near, 1 - lack), jnp.where(small, 1 - near, lack)
+
+
+@jax.jit
+def concentration_from_resultant(length: Array, lack: Array) -> Array:
+    """The inverse of `resultant`. κ is between 1 and 2 times length / (1 − length²)."""
+    zero = length == 0
+    length, lack = jnp.where(zero, 0.5, length), nan_unless(lack > 0, jnp.where(zero, 0.5, lack))
+
+    def kappa(u: Array, length: Array, lack: Array) -> Array:
+        return jnp.exp(u) * divide(length, lack * (1 + length))
+
+    def gap(u: Array, length: Array, lack: Array) -> Array:
+        own, own_lack = resultant(kappa(u, length, lack))
+        return jnp.log(divide(own, length) * divide(lack, own_lack))
+
+    u = newton(gap, (length, lack), jnp.log(2 - length**2), 0 * lack - 0.01, 0 * lack + 0.71)
+    return jnp.where(zero, 0, kappa(u, length, lack))
+
+
+def wrap(angle: Array, slack: Array | float = 0.0) -> Array:
+    """The same angle in [−π, π]. One that is within `slack` of that range stays on its side."""
+    turns = jnp.where(abs(angle) <= math.pi + slack, 0, jnp.round(angle / math.tau))
+    wrapped = angle - turns * math.tau
+    return jnp.where(abs(wrapped) > math.pi, jnp.sign(wrapped) * math.pi, wrapped)
+
+
+def von_mises_log_density(kappa: Array, angle: Array) -> Array:
+    # κ (cos θ − 1) as a square, since the cosine rounds to 1 where a large κ has its mass.
+    return -2 * kappa * jnp.sin(angle / 2) ** 2 - log_i0e(kappa) - LOG_2PI
+
+
+@jax.jit
+def von_mises_tails(kappa: Array, angle: Array) -> Tails:
+    """The tails at an angle in [−π, π]."""
+    kappa, angle = jnp.broadcast_arrays(kappa, angle)
+    lower = angle < 0
+    size = jnp.where(lower, -angle, angle)
+    depth, nodes = by_precision(kappa, (18.0, 24), (39.0, 64))
+
+    def integrand(u: Array, end: Array, kappa: Array, size: Array) -> Array:
+        return jnp.exp(-2 * kappa * jnp.sin(size + u * end / 2) * jnp.sin(u * end / 2))
+
+    # The integral ends at π, or sooner where sin²(θ / 2) has risen by depth / 2κ.
+    rise, sine, cosine = depth / (2 * kappa), jnp.sin(size / 2), jnp.cos(size / 2)
+    turn = rise / (jnp.sqrt(sine**2 + rise) * cosine + jnp.sqrt(cosine**2 - rise) * sine)
+    end = jnp.where(
+        rise < cosine**2, lax.stop_gradient(2 * jnp.arcsin(turn.clip(max=1))), math.pi - size
+    )
+    log_hazard = -log(end * integrate(integrand, legendre(nodes), end, kappa, size))
+    log_density = von_mises_log_density(kappa, size)
+    edge = jnp.where(end == 0, end * jnp.exp(log_density), 0)
+    return Tails(log_density - log_hazard, lower, log_hazard, edge)
+
+
+def von_mises_residual(angle: Array, kappa: Array, *levels: Array | float) -> tuple[Array, Array]:
+    inner = math.pi * (1 - float(jnp.finfo(angle.dtype).eps))
+    return miss(von_mises_tails(kappa, angle.clip(-inner, inner)), *levels)
+
+
+def _local(kappa: Array, angle: Array) -> tuple[Tails, Array, Array]:
+    return von_mises_tails(kappa, angle), kappa * jnp.sin(angle), kappa
+
+
+@jax.jit
+def von_mises_quantile(kappa: Array, p: Array, q: Array) -> Array:
+    kappa, p, q = jnp.broadcast_arrays(kappa, p, q)
+    params = (kappa, *log_levels(p, q))
+    kappa, p, q = lax.stop_gradient((kappa, p, q))
+    tail, inner = jnp.minimum(p, q), math.pi * (1 - float(jnp.finfo(p.dtype).eps))
+    uniform = (math.tau * tail - math.pi).clip(-inner)
+    gaussian = 2 * jnp.arcsin(
+        (normal_quantile(tail, 1 - tail) * lax.rsqrt(4 * kappa + 1e-9)).clip(-1)
+    )
+    levels = log_levels(tail, 1 - tail)
+    start, ends = jnp.maximum(uniform, gaussian), (jnp.full_like(p, -inner), jnp.ones_like(p))
+    angle = halley(partial(_local, kappa), *levels, start, *ends)
+    return implicit(von_mises_residual, jnp.where(p < q, angle, -angle), params)

@@ -1,0 +1,72 @@
+"""Marginal likelihoods, as the best log-likelihood less what pooling with a prior costs.
+
+A prior acts as earlier counts, so one deviance serves both to merge two data sets and to
+integrate a likelihood against a prior.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prmljax.numerics.elementary import log_growth, log_ratio, share
+from prmljax.numerics.special.saddle import deviance, stirling
+
+
+@jax.jit
+def peak_growth(a: Array, s: Array) -> Array:
+    """log_peak(a + s) − log_peak(a)."""
+    return jnp.where(s == 0, 0, stirling(a) - stirling(a + s)) + log_growth(a, s) / 2
+
+
+def pooled_deviance(first: Array, second: Array, left: Array, right: Array, gap: Array) -> Array:
+    """The deviance of two counts from their total, shared as left : right."""
+    total = first + second
+    return deviance(first, total * left, gap) + deviance(second, total * right, -gap)
+
+
+@jax.jit
+def rate_pooling_loss(events: Array, exposure: Array, more: Array, longer: Array) -> Array:
+    """The log-likelihood that two Poisson samples lose by sharing one rate."""
+    left, right = share(exposure, exposure + longer), share(longer, exposure + longer)
+    return pooled_deviance(events, more, left, right, more * left - events * right)
+
+
+@jax.jit
+def split_pooling_loss(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """The log-likelihood that the counts a : b and c : d lose by sharing one probability."""
+    total = (a + b) + (c + d)
+    left, right = share(a + b, total), share(c + d, total)
+    gap = c * share(b, total) - d * share(a, total)
+    return pooled_deviance(a, c, left, right, gap) + pooled_deviance(b, d, left, right, -gap)
+
+
+def beta_penalty(a: Array, b: Array, successes: Array, failures: Array) -> Array:
+    """The best binomial log-likelihood less the evidence under a Beta(a, b) prior."""
+    volume = peak_growth(a, successes) + peak_growth(b, failures)
+    volume -= peak_growth(a + b, successes + failures)
+    return volume + split_pooling_loss(a, b, successes, failures)
+
+
+@jax.jit
+def dirichlet_penalty(a: Array, counts: Array) -> Array:
+    """The best multinomial log-likelihood less the evidence under a Dirichlet(a) prior."""
+    volume = peak_growth(a, counts).sum(-1) - peak_growth(a.sum(-1), counts.sum(-1))
+    return volume + class_pooling_loss(a, counts)
+
+
+def class_pooling_loss(first: Array, second: Array) -> Array:
+    """The log-likelihood that two vectors of counts lose by sharing their proportions."""
+    sizes = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
+    return rate_pooling_loss(first, sizes[0], second, sizes[1]).sum(-1)
+
+
+def gamma_penalty(a: Array, b: Array, events: Array, exposure: Array) -> Array:
+    """The best Poisson log-likelihood less the evidence under a Gamma(a, b) prior."""
+    return peak_growth(a, events) + rate_pooling_loss(a, b, events, exposure)
+
+
+@jax.jit
+def log_gamma_moment(a: Array, b: Array, power: Array, decay: Array) -> Array:
+    """ln E[θ^power exp(−decay θ)] for θ a Gamma(a, b)."""
+    mean_term = power * (log_ratio(a + power, b + decay) - 1)
+    return mean_term + a * (log_growth(a, power) - log_growth(b, decay)) - peak_growth(a, power)

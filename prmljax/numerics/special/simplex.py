@@ -1,0 +1,82 @@
+"""Proportions and counts along the last axis, exact even when one of them dominates."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import divide, log
+from prmljax.numerics.reductions.sharding import sharded_as
+from prmljax.numerics.special.saddle import factorial_excess, log_peak, mixing_term
+
+
+def _is_largest(x: Array) -> Array:
+    return jnp.arange(x.shape[-1], dtype=jnp.int32) == x.argmax(-1, keepdims=True).astype(jnp.int32)
+
+
+def others(x: Array) -> Array:
+    """For each entry, the sum of the rest."""
+    largest = _is_largest(x)
+    rest = jnp.where(largest, 0, x).sum(-1, keepdims=True)
+    return jnp.where(largest, rest, x.sum(-1, keepdims=True) - x)
+
+
+def shares(x: Array) -> Array:
+    return divide(x, x.sum(-1, keepdims=True))
+
+
+def with_last_zero(log_odds: Array) -> Array:
+    """The logits of K classes, from the log odds of the first K − 1 against the last."""
+    return jnp.concatenate([log_odds, jnp.zeros((*log_odds.shape[:-1], 1), log_odds.dtype)], -1)
+
+
+def log_sum_exp(x: Array, axis: int = -1) -> tuple[Array, Array]:
+    """ln Σ exp, and the softmax. With only −inf they are −inf, with no derivative, and NaN."""
+    top = lax.stop_gradient(x.max(axis, keepdims=True))
+    top = jnp.where(top == -jnp.inf, 0, top)
+    terms = jnp.exp(x - top)
+    total = terms.sum(axis, keepdims=True)
+    return (top + log(total)).squeeze(axis), terms * (1 / total)
+
+
+def log_softmax(logits: Array) -> Array:
+    """With its relative precision, in derivatives too, also for a class whose chance is near 1."""
+    largest = _is_largest(logits)
+    shifted = jnp.where(largest, 0, logits - jnp.where(largest, logits, 0).sum(-1, keepdims=True))
+    return shifted - jnp.log1p(jnp.where(largest, 0, jnp.exp(shifted)).sum(-1, keepdims=True))
+
+
+def count_entropy(counts: Array) -> Array:
+    """n ln n − Σ x ln x, for n = Σ x."""
+    return mixing_term(counts, others(counts)).sum(-1)
+
+
+def dirichlet_log_peak(a: Array) -> Array:
+    return log_peak(a).sum(-1) - log_peak(a.sum(-1))
+
+
+def dirichlet_log_normalizer(a: Array) -> Array:
+    """Σ ln Γ(aₖ) − ln Γ(Σ aₖ)."""
+    return -dirichlet_log_peak(a) - count_entropy(a)
+
+
+def choice_covariance(probs: Array) -> Array:
+    """The covariance of a one-hot vector."""
+    diagonal = jnp.eye(probs.shape[-1], dtype=bool)
+    return probs[..., None] * jnp.where(diagonal, others(probs)[..., None], -probs[..., None, :])
+
+
+def multinomial_log_peak(counts: Array) -> Array:
+    """The multinomial log probability at its own best proportions."""
+    total = counts.sum(-1)
+    value = factorial_excess(total) - factorial_excess(counts).sum(-1)
+    return jnp.where(counts.max(-1) == total, 0, value)
+
+
+def pick(values: Array, classes: Array) -> Array:
+    """`values[..., classes]` for each member, where `classes` broadcasts against the batch."""
+
+    def take(values: Array, classes: Array) -> Array:
+        values = lax.broadcast_to_rank(values, classes.ndim + 1)
+        return jnp.take_along_axis(values, classes[..., None], -1, mode="clip")[..., 0]
+
+    classes = classes + jnp.zeros_like(values[..., 0], classes.dtype)
+    return sharded_as(classes, take)(values, classes)

@@ -1,0 +1,259 @@
+"""Incomplete gamma and beta functions, and the Gaussian and Student tails, in log form.
+
+The nearer tail is the stable density times an integral of a smooth, falling function that
+starts at 1. A fixed Gauss-Legendre rule, stretched to where that function has died out, gives
+it for any size of shape, and differentiates under the integral sign.
+"""
+
+import math
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    any_true,
+    by_precision,
+    divide,
+    epsilon,
+    exp_excess,
+    log,
+    log1mexp,
+    log_deficit,
+    polynomial,
+    softplus,
+)
+from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.solvers.quadrature import integrate, legendre
+from prmljax.numerics.special.saddle import (
+    beta_log_peak,
+    deviance,
+    digamma,
+    log_peak,
+    split_deviance,
+    stirling,
+)
+
+_SMALL_SHAPE = 0.4
+_no_small_shapes = jax.make_user_context(False)  # its value is part of the key of compiled code
+
+
+def shapes_at_least(least: float) -> AbstractContextManager:
+    """A scope in which no shape is below `least`, so that tails may compile without their form."""
+    return _no_small_shapes(bool(least >= _SMALL_SHAPE))
+
+
+class Tails(NamedTuple):
+    """One tail of a distribution at a point, known well enough to give the other one too."""
+
+    log_near: Array
+    is_lower: Array
+    log_hazard: Array | float = math.nan
+    """ln(density / tail), in the variable that quantiles are solved in."""
+    edge: Array | float = 0.0
+    """Zero, but carries the tail's derivative where the tail itself is 0."""
+
+    def flipped(self) -> "Tails":
+        return self._replace(is_lower=~self.is_lower)
+
+    def fixed(self, zero: Array, one: Array) -> "Tails":
+        """The same, except that the cdf is exactly 0 where `zero` and 1 where `one`."""
+        return Tails(
+            jnp.where(zero | one, -jnp.inf, self.log_near),
+            (self.is_lower | zero) & ~one,
+            edge=jnp.where(zero | one, jnp.zeros_like(self.log_near), self.edge),
+        )
+
+    def cdf(self) -> Array:
+        near = jnp.exp(self.log_near) + self.edge
+        return jnp.where(self.is_lower, near, -jnp.expm1(self.log_near) - self.edge)
+
+    def log_cdf(self) -> Array:
+        return jnp.where(self.is_lower, self.log_near, log1mexp(self.log_near) - self.edge)
+
+
+def _decay_integral(slope: Array, c: Array, k: Array, rho: Array | None = None) -> Array:
+    """∫₀^∞ exp(−slope s − c (s − w) − k (z − ln(1 + z))) ds, with w = 1 − e⁻ˢ and z = ρw or s."""
+    depth, nodes = by_precision(slope, (18.0, 20), (39.0, 64))
+
+    def fall(s: Array, slope: Array, c: Array, k: Array, rho: Array | None = None) -> Array:
+        excess = exp_excess(-s)
+        return slope * s + c * excess + k * log_deficit(s if rho is None else rho * (s - excess))
+
+    def integrand(u: Array, end: Array, *params: Array) -> Array:
+        return jnp.exp(-fall(u * lax.stop_gradient(end), *params))
+
+    # The parabola at 0 falls too fast; one Newton step from its root lands just past the end.
+    params = (slope, c, k) if rho is None else (slope, c, k, rho)
+    slope, c, k, *scale = fixed = lax.stop_gradient(params)
+    root_curvature = jnp.hypot(jnp.sqrt(c.clip(0)), math.prod(scale, start=jnp.sqrt(k.clip(0))))
+    end = 2 * depth / (slope + jnp.hypot(slope, math.sqrt(2 * depth) * root_curvature))
+    fallen, rate = jax.jvp(lambda s: fall(s, *fixed), (end,), (jnp.ones_like(end),))
+    end += (depth - fallen) / rate
+    return end * integrate(integrand, legendre(nodes), end, *params)
+
+
+def _mend_small_shape(
+    log_near: Array, use: Array, a: Array, b: Array | None, x: Array, log_x: Array
+) -> Array:
+    """Redo the log lower tail where the shape `a` is small. `b` is None for the Gamma.
+
+    That tail is then 1 − O(a), and its complement needs every term to be a multiple of `a`.
+    """
+    if _no_small_shapes.value:
+        return log_near
+    nodes = by_precision(a, 20, 64)
+
+    def integrand(u: Array, a: Array, x: Array, b: Array | None = None) -> Array:
+        # The tail is xᵃ / (a B) × (1 + a ∫ vᵃ⁻¹ ((1 − xv)ᵇ⁻¹ − 1) dv). v = u⁶ smooths the start.
+        point = x * u**6
+        power = -point if b is None else (b - 1) * jnp.log1p(-point)
+        return 6 * jnp.exp((6 * a - 1) * jnp.log(u)) * jnp.expm1(power)
+
+    def log_rise(z: Array, a: Array) -> Array:
+        """(ln Γ(z + a) − ln Γ(z)) / a."""
+        return integrate(lambda u, z, a: digamma(z + u * a), legendre(by_precision(a, 4, 9)), z, a)
+
+    def mend() -> Array:
+        shape, point = jnp.where(use, a, _SMALL_SHAPE), jnp.where(use, x, 0)
+        rest = integrate(integrand, legendre(nodes), shape, point, *([] if b is None else [b]))
+        if b is None:
+            log_scale = -shape * log_rise(jnp.ones_like(a), shape)
+        else:
+            rises = log_rise(jnp.stack([b + 1, jnp.ones_like(b)]), shape)
+            log_scale = shape * (rises[0] - rises[1]) - jnp.log1p(divide(shape, b))
+        return jnp.where(use, shape * log_x + log_scale + jnp.log1p(shape * rest), log_near)
+
+    return lax.cond(any_true(use), mend, lambda: log_near)
+
+
+@jax.jit
+def gamma_tails(a: Array, m: Array, gap: Array | None = None, log_m: Array | None = None) -> Tails:
+    """The tails of Gamma(a, 1) at m ≥ 0. `gap` and `log_m` are as for `deviance`."""
+    gap, log_m = (m - a if gap is None else gap), (log(m) if log_m is None else log_m)
+    a, m, gap, log_m = jnp.broadcast_arrays(a, m, gap, log_m)
+    lower = gap <= 1
+    end = (log_m == -jnp.inf) | (m == jnp.inf)
+    edge = jnp.where(end & lower & (a == 1), m, 0)
+    m, gap, log_m = jnp.where(end, 1, m), jnp.where(end, 1, gap), jnp.where(end, 0, log_m)
+
+    # Below, the variable is m e⁻ˢ, after one integration by parts that lifts the shape over 1.
+    # Above, it is m (1 + s).
+    integral = _decay_integral(
+        jnp.where(lower, 1 - gap, 1 + gap),
+        jnp.where(lower, m, 0),
+        jnp.where(lower, 0, a - 1),
+    )
+    log_hazard = -jnp.log(jnp.where(lower, divide(1 + m * integral, a), integral))
+    log_near = log_peak(a) - deviance(a, m, gap, log_m) - log_hazard
+    log_near = _mend_small_shape(log_near, lower & (a < _SMALL_SHAPE), a, None, m, log_m)
+    return Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard, edge)
+
+
+def _nearer(lower: Array, first: Array, second: Array) -> tuple[Array, Array]:
+    return jnp.where(lower, first, second), jnp.where(lower, second, first)
+
+
+def _beta_mills_ratio(a: Array, b: Array, x: Array, y: Array, gap: Array) -> Array:
+    """I_x(a, b) over the density of logit x, for x ≤ (a + 1) / (a + b + 2)."""
+    # The variable is x e⁻ˢ, after one integration by parts that lifts the shape over 1.
+    odds = divide(x, y)
+    integral = _decay_integral(divide(1 - gap, y), (b - 1) * odds, b - 1, odds)
+    return divide(1 + (a + b) * (odds * integral), a)
+
+
+@jax.jit
+def beta_tails(
+    a: Array,
+    b: Array,
+    x: Array,
+    y: Array,
+    log_x: Array | None = None,
+    log_y: Array | None = None,
+    gap: Array | None = None,
+    peak: Array | None = None,
+) -> Tails:
+    """The tails of Beta(a, b) at x = 1 − y. `gap` is (a + b) x − a, and `peak` `beta_log_peak`."""
+    peak = beta_log_peak(a, b) if peak is None else peak
+    gap = b * x - a * y if gap is None else gap
+    log_x, log_y = (log(x) if log_x is None else log_x), (log(y) if log_y is None else log_y)
+    a, b, x, y, log_x, log_y, gap = jnp.broadcast_arrays(a, b, x, y, log_x, log_y, gap)
+    lower = gap <= y - x
+    (a, b), (x, y) = _nearer(lower, a, b), _nearer(lower, x, y)
+    (log_x, log_y), gap = _nearer(lower, log_x, log_y), jnp.where(lower, gap, -gap)
+    end = log_x == -jnp.inf
+    log_x = jnp.where(end, -1, log_x)
+
+    log_hazard = -jnp.log(_beta_mills_ratio(a, b, x, y, gap))
+    log_near = peak - split_deviance(a, b, x, y, log_x, log_y, gap) - log_hazard
+    log_near = _mend_small_shape(log_near, a < _SMALL_SHAPE, a, b, x, log_x)
+    edge = jnp.where(end & (a == 1), b * x, 0)
+    return Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard, edge)
+
+
+@jax.jit
+def normal_tails(z: Array) -> Tails:
+    lower = z < 0
+    size = jnp.where(lower, -z, z)
+    start, terms = by_precision(z, (9.0, 7), (20.0, 12))
+    far = size > start
+    t = jnp.where(far, size, start)
+    series = [math.prod(range(-1, -2 * k, -2)) for k in range(terms)]
+    mills = divide(polynomial([float(c) for c in series], divide(1.0, t) ** 2), t)
+    body = lax.erfc(jnp.where(far, 0, size) / math.sqrt(2)) / 2
+    exponent = jnp.where(far, t * (t / 2) + LOG_2PI / 2, 0)
+    return Tails(jnp.log(jnp.where(far, mills, body)) - exponent, lower)
+
+
+def finite_df(df: Array) -> Array:
+    """Cap the degrees of freedom where no float can tell the Student t from the Gaussian."""
+    return jnp.minimum(df, epsilon(df) ** -1.5)
+
+
+@jax.jit
+def student_log_density(df: Array, z: Array, dim: Array | None = None) -> Array:
+    """The standard Student t at vectors z, of which `dim` entries count; the others are 0."""
+    gaussian = df == jnp.inf
+    a, half = (
+        jnp.where(gaussian, 1, df) / 2,
+        jnp.asarray(z.shape[-1] if dim is None else dim, df.dtype) / 2,
+    )
+    square = square_norm(z)
+    inside = gaussian | (square < df)
+    # Inside, the Gaussian's exponent plus a correction keeps the derivative in df exact.
+    # Outside, the square may overflow.
+    energy = jnp.where(inside, square, 0) / 2
+    u = divide(jnp.where(gaussian, 0, energy), a)
+    unit = lax.stop_gradient(abs(z).max(-1, keepdims=True).clip(1))
+    log_square = 2 * jnp.log(unit[..., 0]) + jnp.log(jnp.where(inside, 1, square_norm(z / unit)))
+    outer = (a + half) * softplus(log_square - jnp.log(2 * a))
+    bend = jnp.where(inside, a * log_deficit(u) - half * jnp.log1p(u), -outer)
+    h = divide(half, a)
+    scale = (half - 0.5) * jnp.log1p(h) - a * log_deficit(h) + stirling(a + half) - stirling(a)
+    return jnp.where(gaussian, 0, scale + bend) - energy - half * LOG_2PI
+
+
+@jax.jit
+def student_tails(df: Array, z: Array) -> Tails:
+    """The tails of the standard Student t. z² / (df + z²) is a Beta(½, df / 2)."""
+    df, z = jnp.broadcast_arrays(df, z)
+    log_density = student_log_density(df, z[..., None])
+    df, half = finite_df(df), jnp.full_like(df, 0.5)
+    root = jnp.sqrt(df)
+    inside = abs(z) < root
+    small = divide(*_nearer(inside, z, root)) ** 2
+    x, y = _nearer(inside, small / (1 + small), 1 / (1 + small))
+    gap = (df * x - y) / 2
+    central = gap <= y - x
+    ratio = _beta_mills_ratio(
+        *_nearer(central, half, df / 2), *_nearer(central, x, y), jnp.where(central, gap, -gap)
+    )
+    # The central mass is a multiple of z, not of |z|, so that it is smooth through 0.
+    middle = 0.5 + jnp.where(central, z, 0) * jnp.exp(log_density) * ratio / 2
+    log_mills = jnp.log(jnp.where(central, middle, abs(z) * (ratio / 2)))
+    log_near = log_mills + jnp.where(central, 0, log_density)
+    log_hazard = jnp.where(central, log_density, 0) - log_mills
+    return Tails(log_near, central | (z < 0), log_hazard)

@@ -1,1 +1,0 @@
-"""Work that reaches outside the process: streams, checkpoints and files."""

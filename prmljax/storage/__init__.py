@@ -1,0 +1,1 @@
+"""Files: saved objects, and compiled kernels."""

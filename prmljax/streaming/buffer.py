@@ -1,0 +1,121 @@
+"""Repack chunks of any lengths into full blocks, and fold those into a model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from prmljax.conjugate.model import ConjugateModel, accumulator_for, plus_statistics
+from prmljax.core.batched import astype, dtype_of
+from prmljax.data.accumulator import Accumulator
+from prmljax.data.inputs import common_shape
+from prmljax.data.pytree import replace
+from prmljax.data.rounding import is_rounded
+from prmljax.data.table import Table
+from prmljax.numerics.reductions.padding import Placement, aligned
+
+_SAMPLED = 2**18  # numbers that are kept, to tell whether the cast has lost a block's spread
+
+
+def _spread(table: Table) -> Table:
+    """With a row axis on the scalars, which may differ from one chunk to the next."""
+    shape = (len(table),) + (1,) * (len(table.lead) - 1)
+    columns, weights = jax.tree.map(
+        lambda x: x if x.ndim else np.broadcast_to(x, shape), table.arrays[:2]
+    )
+    return replace(table, columns=columns, weights=weights)
+
+
+def _layout(table: Table) -> tuple:
+    leaves, structure = jax.tree.flatten(table.arrays)
+    return structure, [x.shape[1:] for x in leaves], table.num_groups, table.omit, table.dtype
+
+
+def _empty_like(table: Table, length: int) -> Table:
+    """Arrays of this many rows, in the types that a block has."""
+    columns, weights = jax.tree.map(
+        lambda x: aligned((length, *x.shape[1:]), table.dtype), table.arrays[:2]
+    )
+    ids = None if table.ids is None else aligned((length,), np.int32)
+    return replace(table, columns=columns, weights=weights, ids=ids)
+
+
+class RowBuffer:
+    """A model, and the rows that are on their way into it."""
+
+    def __init__(self, model: ConjugateModel) -> None:
+        self.model = model
+        self.place = Placement.of(model) or Placement(jax.default_backend(), None)
+        self.accumulator: Accumulator | None = None
+        self.buffers: list[Table] = []
+        """One fills while the other is summed."""
+        self.filled = self.blocks = self.chunk = 0
+        self.sample: Table | None = None
+        self.running: tuple[Any, int] = True, 0
+
+    def add(self, table: Table, chunk: int) -> None:
+        """Take good rows that are on the host. Their arrays are not needed afterwards."""
+        table = _spread(table)
+        if self.buffers and len(table) and _layout(table) != _layout(self.buffers[0]):
+            self.flushed()
+            self.buffers = []
+        batch = common_shape(model=self.model.batch_shape, data=table.batch_shape)
+        self.model, self.chunk = astype(self.model, table.dtype).broadcast_to(batch), chunk
+        if not table.columns[0].size or 0 in table.batch_shape:
+            return
+        if self.accumulator is None or not self.buffers:
+            self.accumulator = accumulator_for(self.model, table, self.place)
+            self.buffers = [_empty_like(table, self.accumulator.rows) for _ in range(2)]
+        self._keep_sample(table)
+        start = 0
+        while start < len(table):
+            size = min(len(table) - start, self.accumulator.rows - self.filled)
+            pairs = zip(*map(jax.tree.leaves, (self.buffers[0].arrays, table.arrays)), strict=True)
+            with np.errstate(over="ignore"):  # in a row that is skipped
+                for buffer, x in pairs:
+                    buffer[self.filled : self.filled + size] = x[start : start + size]
+            start, self.filled = start + size, self.filled + size
+            if self.filled == self.accumulator.rows:
+                self._flush(self.accumulator)
+
+    def flushed(self) -> Any:
+        """The model with every row so far."""
+        if self.accumulator is not None:
+            self._flush(self.accumulator)
+            self._wait()
+            if self.accumulator.stats is not None:
+                self.model, self.accumulator.stats = (
+                    plus_statistics(self.model, self.accumulator.result()),
+                    None,
+                )
+        return self.model
+
+    def _keep_sample(self, table: Table) -> None:
+        """From the longest chunk of blocks 1, 2, 4 and so on, since the check stalls the device."""
+        count = min(len(table), max(8, _SAMPLED // table.width))
+        due = (self.blocks + 1).bit_count() == 1 and is_rounded(table)
+        if due and (self.sample is None or count > len(self.sample)):
+            self.sample = table.map(lambda x: np.array(x[:count]))
+
+    def _flush(self, accumulator: Accumulator) -> None:
+        if not self.filled:
+            return
+        accumulator.add(self.buffers[0], self.filled)
+        self.buffers.reverse()
+        self._wait()
+        self.running, self.blocks, self.filled = (
+            (accumulator.finite, self.chunk),
+            self.blocks + 1,
+            0,
+        )
+        if self.sample is not None:
+            accumulator.result().warn_if_rounded(self.sample)
+            self.sample = None
+
+    def _wait(self) -> None:
+        finite, chunk = self.running
+        if not finite:
+            raise ValueError(
+                f"by chunk {chunk}, the statistics of x overflow {dtype_of(self.model)}; "
+                "rescale the data, or turn on jax_enable_x64"
+            )

@@ -1,0 +1,126 @@
+"""Fold a table that is larger than memory into a model, a chunk at a time."""
+
+import inspect
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from jax import Array
+
+from prmljax.conjugate.model import ConjugateModel, read_table
+from prmljax.data.inputs import is_traced
+from prmljax.data.table import Table
+from prmljax.data.verification import verify_rows
+from prmljax.storage.archive import FilePath
+from prmljax.streaming.buffer import RowBuffer
+from prmljax.streaming.checkpoint import AFRESH, Checkpoint, Position
+
+M = TypeVar("M", bound=ConjugateModel)
+Chunk = Mapping[str, Any]
+
+
+@contextmanager
+def _naming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"chunk {number}: {error}") from error
+
+
+def _read(model: ConjugateModel, chunk: Chunk) -> Table:
+    if not isinstance(chunk, Mapping):
+        raise TypeError(
+            "a chunk must be a dict of `update`'s arguments, such as {'x': values}, "
+            f"but is a {type(chunk).__name__}"
+        )
+    if is_traced(list(chunk.values())):
+        raise TypeError("a chunk cannot be traced; under jit or grad, use `update`")
+    call = inspect.signature(model.update).bind(**chunk)
+    call.apply_defaults()
+    given: dict[str, Any] = {
+        k: np.asarray(x) if isinstance(x, Array) else x for k, x in call.arguments.items()
+    }
+    columns = model._columns(given)
+    options = {k: given[k] for k in ("weights", "groups", "num_groups", "missing")}
+    return read_table(model, columns, **options)
+
+
+def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar: Any) -> None:
+    """Pass over the chunks that a checkpoint covers, if they are the same ones."""
+    seen = Position()
+    for chunk in itertools.islice(chunks, covered.chunks):
+        with _naming(seen.chunks):
+            seen = seen.after(_read(model, chunk).columns[0])
+        bar.set_postfix_str(f"skipping chunk {seen.chunks} of {covered.chunks}", refresh=False)
+        bar.update(0)
+    if seen != covered:
+        found = "other values" if seen[:2] == covered[:2] else f"{seen.chunks} of {seen.rows} rows"
+        raise ValueError(
+            f"the checkpoint covers {covered.chunks} chunks of {covered.rows} rows in all, but the "
+            f"stream starts with {found}. To resume, give the same chunks in the same order, "
+            f"from the first{AFRESH}"
+        )
+    bar.set_postfix_str("", refresh=False)
+    bar.unpause()
+
+
+def stream(
+    model: M,
+    chunks: Iterable[Chunk],
+    *,
+    progress: bool = True,
+    checkpoint: FilePath | None = None,
+    every: int = 100,
+) -> M:
+    """`model.update(**chunk)` for each chunk in turn, in constant memory.
+
+    The rows are repacked into the blocks that `update` uses, so the chunks' lengths cause no
+    compiling, and the next block is read while one is being summed. A bad chunk raises with its
+    number and row, both from 0.
+
+    Args:
+        model: A conjugate model.
+        chunks: Any iterable of dicts of `update`'s arguments.
+        progress: Show the rows so far, and the rows per second.
+        checkpoint: A file to keep the model in. If it exists, the stream resumes from it: give
+            the same `model` and the same `chunks`, and those that it covers are skipped.
+        every: The number of chunks between checkpoints. One is also written at the end.
+
+    >>> chunks = ({"x": [1, 0, 1][:size]} for size in (3, 1, 2))
+    >>> pj.stream(pj.BernoulliModel(pj.Beta(1.0, 1.0)), chunks, progress=False).posterior()
+    Beta(alpha=5., beta=3.)
+    """
+    if not isinstance(model, ConjugateModel):
+        raise TypeError(f"stream needs a conjugate model, not a {type(model).__name__}")
+    if is_traced(model):
+        raise TypeError("stream cannot be traced; under jit or grad, use `update`")
+    if isinstance(chunks, Mapping):
+        raise TypeError("chunks must be an iterable of dicts; for one dict, use `update(**chunk)`")
+    if not isinstance(every, numbers.Integral) or every < 1:
+        raise ValueError(f"every must be a positive number of chunks, but is {every!r}")
+
+    from tqdm import tqdm
+
+    chunks, file = iter(chunks), None if checkpoint is None else Checkpoint(checkpoint, model)
+    model, written = file.resume() if file else (model, Position())
+    buffer, position = RowBuffer(model), written
+    with tqdm(initial=position.rows, unit="row", unit_scale=True, disable=not progress) as bar:
+        if position.chunks:
+            _skip(model, chunks, position, bar)
+        for chunk in chunks:
+            with _naming(position.chunks):
+                table = _read(buffer.model, chunk)
+                verify_rows(table)  # on the device, its rows will be mixed with others
+            buffer.add(table, position.chunks)
+            position = position.after(table.columns[0])
+            bar.update(len(table))
+            if file and position.chunks % every == 0:
+                file.write(buffer.flushed(), written := position)
+        result = buffer.flushed()
+    if file and position != written:
+        file.write(result, position)
+    return result

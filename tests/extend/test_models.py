@@ -1,0 +1,150 @@
+"""What a model gets from its terms, its posterior and its evidence alone."""
+
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.special import gammaln
+from scipy import optimize, stats
+from scipy.special import betaln
+
+import prmljax as pj
+from prmljax import extend
+from tests.extend.outside import FailuresModel
+
+pytestmark = [pytest.mark.logic, pytest.mark.xdist_group("extend models")]
+RNG = np.random.default_rng(0)
+IDS, GOALS = RNG.choice(40, 500, p=np.arange(1, 41) / 820), RNG.integers(1, 4, 500)
+X = RNG.negative_binomial(GOALS, RNG.beta(4, 6, 40)[IDS])
+ROWS = {"x": X, "successes": GOALS, "groups": IDS, "num_groups": 40}
+
+
+def empty():
+    return FailuresModel(pj.Beta(2, 3))
+
+
+def test_the_posterior_and_the_evidence():
+    model = empty().update(**ROWS)
+    chex.assert_trees_all_close(
+        model.posterior(), pj.Beta(2 + np.bincount(IDS, GOALS), 3 + np.bincount(IDS, X))
+    )
+    one = empty().observe(4, successes=3)
+    np.testing.assert_allclose(one.log_evidence(), stats.betanbinom(3, 2, 3).logpmf(4), rtol=1e-5)
+    assert empty().update([4, np.nan], missing="omit").sums["successes"] == 1
+    chex.assert_trees_all_equal(pickle.loads(pickle.dumps(model)), model)
+
+
+def test_it_streams_resumes_and_is_saved(tmp_path):
+    chunks = [
+        {k: v[i : i + 170] if np.ndim(v) else v for k, v in ROWS.items()} for i in (0, 170, 340)
+    ]
+    for given in chunks[:2], chunks:
+        streamed = pj.stream(empty(), given, checkpoint=tmp_path / "run", progress=False)
+    chex.assert_trees_all_close(streamed.sums, empty().update(**ROWS).sums, rtol=1e-6)
+    pj.save(tmp_path / "model", streamed)
+    chex.assert_trees_all_equal(pj.load(tmp_path / "model"), pj.load(tmp_path / "run"), streamed)
+
+
+def test_its_prior_is_learned():
+    def loss(t):
+        a, b = np.exp(t)
+        return -(betaln(a + np.bincount(IDS, GOALS), b + np.bincount(IDS, X)) - betaln(a, b)).sum()
+
+    prior = pj.empirical_bayes(empty().update(**ROWS)).value
+    want = np.exp(optimize.minimize(loss, [1, 1], method="Nelder-Mead", tol=1e-9).x)
+    np.testing.assert_allclose([prior.alpha, prior.beta], want, rtol=1e-2)
+
+
+@extend.register("mylab.GammaRateModel")
+class GammaRateModel(extend.AdditiveModel):
+    shape: jax.Array = extend.parameter(pj.constraints.positive)
+    support = pj.constraints.positive
+
+    def _row_terms(self, x):
+        return {"total": x, "logs": jnp.log(x)}
+
+    def _posterior_given(self, prior, sums):
+        return pj.Gamma(
+            prior.concentration + self.shape * sums["count"], prior.rate + sums["total"]
+        )
+
+    def _log_evidence_given(self, prior, sums):
+        def volume(d):
+            return gammaln(d.concentration) - d.concentration * jnp.log(d.rate)
+
+        own = (self.shape - 1) * sums["logs"] - sums["count"] * gammaln(self.shape)
+        return own + volume(self._posterior_given(prior, sums)) - volume(prior)
+
+
+class VectorsModel(extend.AdditiveModel):
+    support = pj.constraints.real_vector
+
+    def _row_terms(self, x):
+        return {"total": x, "products": x[..., None] * x[..., None, :]}
+
+    def _posterior_given(self, prior, sums):
+        return pj.Independent(pj.Normal(sums["total"], 1))
+
+    def _log_evidence_given(self, prior, sums):
+        return 0 * sums["count"]
+
+
+def test_rows_and_terms_may_be_arrays():
+    x, start = RNG.normal(size=(9, 2)), VectorsModel(pj.Independent(pj.Normal(0, [1, 1])))
+    sums = start.update(x, groups=np.arange(9) % 2, num_groups=2).sums
+    np.testing.assert_allclose(sums["products"][1], x[1::2].T @ x[1::2], rtol=1e-5)
+
+
+def test_right_models_pass_their_checks():
+    assert extend.check_model(empty(), X[:12], successes=GOALS[:12]) is None
+    assert extend.check_model(GammaRateModel(pj.Gamma(2, 1), shape=3), X[:12] + 0.5) is None
+
+
+class ForgetsItsConstant(FailuresModel):
+    def _log_evidence_given(self, prior, sums):
+        return super()._log_evidence_given(prior, sums) - sums["ways"]
+
+
+class CountsThePriorTwice(FailuresModel):
+    def _posterior_given(self, prior, sums):
+        return pj.Beta(2 * prior.alpha + sums["successes"], prior.beta + sums["failures"])
+
+
+@pytest.mark.parametrize(
+    ("cls", "rule"),
+    [
+        (ForgetsItsConstant, r"rules:\n- the evidence is normalised[^\n]*$"),
+        (CountsThePriorTwice, r"(?s)no rows give the prior.*keep Bayes' theorem"),
+    ],
+)
+def test_the_checks_name_the_broken_rules(cls, rule):
+    with pytest.raises(AssertionError, match=rule):
+        extend.check_model(cls(pj.Beta(2, 3)), X[:12], successes=2)
+
+
+class Clashing(FailuresModel):
+    def _row_terms(self, x):
+        return {"count": x}
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: empty().update([1], trials=2), TypeError, "no 'trials'; it takes successes"),
+        (lambda: empty().update([1, -1]), ValueError, r"x\[1\] is -1"),
+        (lambda: empty().update([1], successes=0), ValueError, "`_row_terms` is finite"),
+        (lambda: empty().with_prior(pj.Gamma(1, 1)), TypeError, "must be a Beta, not Gamma"),
+        (lambda: FailuresModel(2.0), TypeError, "must be a Distribution"),
+        (lambda: GammaRateModel(pj.Gamma(1, 1)), TypeError, "needs shape="),
+        (lambda: Clashing(pj.Beta(1, 1)), TypeError, "'count', which is taken"),
+        (lambda: empty().predictive(), NotImplementedError, "does not define predictive"),
+        (lambda: empty().mle(), NotImplementedError, "does not define mle"),
+        (lambda: empty().expected_log_likelihood(1), NotImplementedError, "does not define exp"),
+    ],
+)
+def test_a_mistake_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

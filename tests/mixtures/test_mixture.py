@@ -1,0 +1,201 @@
+"""Mixtures, and fitting them by EM."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, optimize, special, stats
+
+import prmljax as pj
+from tests.datasets import table
+from tests.tracing import assert_derivatives, assert_plain_float32, blend, equations
+
+KEY, RNG = jax.random.key(0), np.random.default_rng
+ROWS = 272  # as many as Old Faithful has
+
+
+def ordered(d, by):
+    order = np.argsort(by)
+    return np.asarray(d.weights)[order], d.components[order]
+
+
+@pytest.mark.logic
+def test_moments_tails_and_responsibilities_match_scipy():
+    weights, parts = np.array([0.2, 0.8]), stats.gamma([2, 30], scale=[1, 0.5])
+    d, x = pj.Mixture(weights, pj.Gamma([2, 30], [1, 2])), np.array([0.01, 3, 15, 200])
+    joint = np.log(weights) + parts.logpdf(x[:, None])
+    np.testing.assert_allclose(d.log_prob(x), special.logsumexp(joint, 1), rtol=1e-5)
+    np.testing.assert_allclose(d.responsibilities(x), special.softmax(joint, 1), atol=1e-6)
+    np.testing.assert_allclose(d.cdf(x), parts.cdf(x[:, None]) @ weights, rtol=1e-5)
+    np.testing.assert_allclose(d.log_sf(x)[1:], np.log(parts.sf(x[1:, None]) @ weights), rtol=1e-5)
+    levels = np.array([1e-6, 0.19, 0.21, 0.99])
+    reached = parts.cdf(np.asarray(d.quantile(levels), float)[:, None]) @ weights
+    np.testing.assert_allclose(reached, levels, rtol=2e-5)
+    assert d.log_prob(-1.0) == -np.inf
+
+
+@pytest.mark.logic
+def test_mixtures_can_be_compared():
+    p = pj.Mixture([0.3, 0.7], pj.Normal([0, 5], 1))
+    q = pj.Mixture([0.5, 0.25, 0.25], pj.Normal([1, 4, 9], 2))
+    pairs = stats.norm.cdf(np.subtract.outer([0, 5], [1, 4, 9]) / np.sqrt(5))
+    np.testing.assert_allclose(pj.prob_greater(p, q), [0.3, 0.7] @ pairs @ [0.5, 0.25, 0.25], 1e-5)
+
+
+@pytest.mark.logic
+def test_counts_angles_and_vectors():
+    counts = pj.Mixture([0.5, 0.5], pj.Poisson([2, 40]))
+    steps = stats.poisson([2, 40]).cdf(np.arange(99)[:, None]).mean(1)
+    np.testing.assert_array_equal(counts.quantile([0.1, 0.9]), np.searchsorted(steps, [0.1, 0.9]))
+
+    angles = pj.Mixture([0.3, 0.7], pj.VonMises([3, -2.5], [2, 9]))
+    density = stats.vonmises([2, 9], [3, -2.5]).pdf
+    moment = integrate.quad(
+        lambda t: np.exp(1j * t) * (density(t) @ [0.3, 0.7]), -np.pi, np.pi, complex_func=True
+    )[0]
+    found = angles.mean, angles.variance
+    np.testing.assert_allclose(found, [np.angle(moment), 1 - abs(moment)], rtol=1e-5)
+
+    vectors = pj.Mixture([0.25, 0.75], pj.MultivariateNormal([[1e4, 0], [1e4 + 4, 4]], np.eye(2)))
+    np.testing.assert_allclose(vectors.covariance, [[4, 3], [3, 4]], rtol=1e-6)
+    with pytest.raises(NotImplementedError, match="MultivariateNormal has no cdf"):
+        vectors.cdf([0, 0])
+    with pytest.raises(TypeError, match="continuous distribution on a line"):
+        pj.prob_greater(vectors, vectors)
+
+
+def test_old_faithful_at_any_scale_and_offset():
+    frame = table("datasets", "faithful")[["eruptions", "waiting"]]
+    for scale, offset in (1, 0), (1e-4, 0), (1, 1e4):
+        x = frame * scale + offset
+        d = pj.Mixture.fit(x, family=pj.MultivariateNormal, num_components=2, key=KEY)
+        total = np.asarray(d.log_prob(x), float).sum() + x.size * np.log(scale)
+        assert total == pytest.approx(-1130.264, abs=0.03 if offset else 2e-3)
+
+    x = frame.to_numpy().copy()
+    x[0] = 1e4
+    with pytest.warns(UserWarning, match="component . of the mixture has collapsed"):
+        d = pj.Mixture.fit(x, family=pj.MultivariateNormal, num_components=2, key=KEY)
+    assert np.isfinite(d.log_prob(x)).all()
+    with pytest.warns(UserWarning, match="collapsed: its rows are too few, constant"):
+        pj.Mixture.fit(0 * x + 3, family=pj.MultivariateNormal, num_components=2, key=KEY)
+
+
+TRUTHS = {
+    "diagonal": pj.Independent(pj.Normal([[0, 0], [3, 1]], [[1, 0.5], [1, 2]])),
+    "coins": pj.Independent(pj.Bernoulli([[0.1] * 6, [0.8] * 6])),
+    "angles": pj.VonMises([1, 4.2], [2.6, 8.4]),
+    "heavy": pj.StudentT([3, 4], [0, 9], [1, 2]),
+    "counts": pj.NegativeBinomial([3, 5], [1, 0.1]),
+}
+
+
+@pytest.mark.logic
+@pytest.mark.parametrize("name", TRUTHS)
+def test_em_never_falls_and_ends_at_a_maximum(name):
+    truth = pj.Mixture([0.4, 0.6], TRUTHS[name])
+    x, weights = np.asarray(truth.sample(KEY, ROWS)), RNG(0).uniform(0, 2, ROWS)
+    result = pj.em(pj.Mixture([0.9, 0.1], truth.components), x, weights=weights)
+    history = np.asarray(result.history)[: int(result.steps)]
+    assert result.converged
+    assert np.diff(history).max() < 1e-6
+
+    def loss(d):
+        return -(weights.astype("f4") / weights.sum() * d.log_prob(x)).sum()
+
+    raw, constrain = pj.unconstrain(result.value)
+    least, slope = jax.jit(jax.value_and_grad(lambda raw: loss(constrain(raw))))(raw)
+    np.testing.assert_allclose([result.loss, history[-1]], least, rtol=1e-5)
+    assert max(abs(np.asarray(s)).max() for s in slope.values()) < 5e-4
+
+
+@pytest.mark.logic
+def test_a_scalar_family_on_a_table_gives_independent_components():
+    x = pj.Mixture([0.4, 0.6], TRUTHS["coins"]).sample(KEY, ROWS)
+    d = pj.Mixture.fit(np.asarray(x) > 0, family=pj.Bernoulli, num_components=2, key=KEY)
+    assert isinstance(d.components, pj.Independent)
+    weights, found = ordered(d, d.components.mean[:, 0])
+    np.testing.assert_allclose(weights, [0.4, 0.6], atol=0.08)
+    np.testing.assert_allclose(found.mean, TRUTHS["coins"].mean, atol=0.1)
+
+
+@pytest.mark.logic
+def test_restarts_part_narrow_clusters_beside_a_wide_one():
+    x = RNG(0).normal([-2, 0.5, 30], [0.3, 1, 7], (150, 3)).ravel()
+    d = pj.Mixture.fit(x, family=pj.Normal, num_components=3, key=KEY)
+    np.testing.assert_allclose(np.sort(d.components.scale), [0.3, 1, 7], rtol=0.2)
+
+
+COUNTS = np.r_[RNG(0).poisson(2, 30), RNG(1).poisson(9, 50)].astype(np.float32)
+START = pj.Mixture([0.5, 0.5], pj.Poisson([1, 5]))
+
+
+@pytest.mark.logic
+def test_em_matches_a_general_optimiser_and_holds_what_is_frozen():
+    def loss(rates):
+        return -np.log(stats.poisson.pmf(COUNTS[:, None], rates).mean(1)).mean()
+
+    best = optimize.minimize(loss, [1, 5], method="Nelder-Mead", tol=1e-10)
+    result = pj.em(START, COUNTS, frozen=("weights",), steps=40, tol=0)
+    assert result.steps == 40
+    np.testing.assert_array_equal(result.value.weights, 0.5)
+    np.testing.assert_allclose(result.value.components.rate, best.x, rtol=1e-5)
+    np.testing.assert_allclose(result.loss, best.fun, rtol=1e-6)
+
+
+@pytest.mark.logic
+def test_weights_are_frequencies_and_vmap_equals_separate_runs():
+    repeats = RNG(0).integers(3, size=(2, len(COUNTS)))
+    x = np.where(repeats > 0, COUNTS, np.nan)
+    mapped = jax.vmap(lambda x, w: pj.em(START, x, weights=w).value)(x, repeats)
+    chex.assert_trees_all_close(mapped[1], pj.em(START, COUNTS.repeat(repeats[1])).value, rtol=1e-3)
+    assert_plain_float32(lambda x: pj.em(START, x).value, COUNTS)
+
+
+@pytest.mark.logic
+def test_em_has_implicit_derivatives(x64):
+    tilt, start = RNG(0).uniform(-1, 1, len(COUNTS)), pj.Mixture([0.5, 0.5], pj.Poisson([1, 5]))
+
+    def at(t):
+        return blend(pj.em(start, COUNTS, weights=1 + t * tilt, tol=0, steps=200).value)
+
+    assert_derivatives(at, second_order=False)
+
+
+def test_many_rows_go_in_blocks_and_match_float64():
+    rng, (rows, dim, count) = RNG(0), (20_001, 6, 5)
+    x = rng.normal(size=(rows, dim)) + 3 * np.eye(dim)[rng.integers(count, size=rows)] + 1e3
+    x = x.astype(np.float32).astype(float)
+    start = pj.Mixture(np.full(count, 0.2), pj.MultivariateNormal(x[:count], np.eye(dim)))
+    found = pj.em(start, x, steps=1).value
+    shares = special.softmax(-((x[:, None] - x[:count]) ** 2).sum(2) / 2, 1)
+    np.testing.assert_allclose(found.weights, shares.mean(0), rtol=1e-5)
+    covariances = [np.cov(x.T, aweights=r, ddof=0) for r in shares.T]
+    np.testing.assert_allclose(found.components.covariance, covariances, atol=2e-5)
+
+    many = jax.ShapeDtypeStruct((10**7, dim), jnp.float32)
+    traced = jax.make_jaxpr(lambda x: pj.em(start, x).value)(many)
+    largest = max(out.aval.size for step in equations(traced.jaxpr) for out in step.outvars)
+    assert largest < 10**7 * count * dim / 2
+
+
+@pytest.mark.logic
+def test_bad_input_names_its_cause():
+    def fit(x, family=pj.Normal, **options):
+        return pj.Mixture.fit(x, family=family, key=KEY, **{"num_components": 3} | options)
+
+    for error, message, call in [
+        (ValueError, "fewer rows than components: 1 rows for 3", lambda: fit([1.0])),
+        (ValueError, "2 rows of positive weight", lambda: fit([1, 2, 3], weights=[1, 0, 1])),
+        (ValueError, "every weight is 0", lambda: fit([1, 2, 3], weights=[0, 0, 0])),
+        (ValueError, r"x\[1\] is nan", lambda: fit([1, np.nan, 3])),
+        (ValueError, r"x\[0\] is 0", lambda: fit([0, 1, 3], pj.Gamma)),
+        (ValueError, "num_components must be", lambda: fit([1, 2], num_components=0)),
+        (TypeError, "needs total_count", lambda: fit([1, 2, 3], pj.Binomial)),
+        (TypeError, "a class that has `fit`", lambda: fit([1, 2, 3], pj.Normal(0, 1))),
+        (ValueError, "frozen names 'rate'", lambda: pj.em(START, COUNTS, frozen=["rate"])),
+        (ValueError, "there are 3 weights", lambda: pj.Mixture([0.2, 0.3, 0.5], START.components)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
