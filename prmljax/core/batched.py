@@ -66,6 +66,7 @@ class Batched(Pytree):
     """Other keywords that set a field, and so name it in `frozen`. With "", paths may skip it."""
     _fixed: ClassVar[tuple[str, ...]] = ()
     """Fields that hold floats which no optimiser may move."""
+    _saved_name: ClassVar[str]
     _held: ClassVar[tuple[str, ...]] = ()
     """Fields that a base class fills itself."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from prmljax.core.batched import astype, dtype_of, from_keywords, keywords_of
 from prmljax.core.density import has_spread, parts_of, value_ranks
@@ -140,7 +140,7 @@ def fit_table(template: Any, table: Table, frozen: Frozen) -> Any:
     verify(table, (jnp if is_traced(count) else np).isfinite(count).all())
     if narrow is not None or has_spread(template):
         warn_if_rounded(table, narrow)
-    if not is_traced(valid):
+    if not is_traced(valid, found[1:]):
         _report(template, *(np.asarray(x) for x in (valid, *found[1:])))
     return found.value
 
@@ -192,7 +192,7 @@ def on_rows(kernel: Callable[..., T], table: Table, *members: Any) -> T:
 @jax.jit(static_argnames="frozen")
 def _fitted(rows: Rows, template: Any, frozen: Frozen) -> tuple[Estimate, Array, Any]:
     found = template._estimate(rows, frozen)
-    count = nan_unless(rows.ids_in_range(), found.weight)
+    count = lax.stop_gradient(nan_unless(rows.ids_in_range(), found.weight))
     value = with_frozen(template, frozen, found.value)
     valid = value._valid() & (count > 0)
     flags = (jnp.broadcast_to(flag, count.shape) for flag in found[2:])

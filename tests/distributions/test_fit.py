@@ -42,10 +42,14 @@ def likelihood(d, x, weights):
     return (weights * d.log_prob(x)).sum(0)
 
 
-def assert_no_neighbour_is_better(d, x, weights, frozen=()):
-    """A parabola through the likelihood on each side, along every raw axis, peaks at `d`."""
+def assert_no_neighbour_is_better(d, x, weights, frozen=(), kinked=False):
+    """A parabola through the likelihood on each side, along every raw axis, peaks at `d`.
+
+    At a corner no parabola fits, so there the neighbours are nearer, and must be worse.
+    """
     raw, constrain = jax.jit(lambda d: pj.unconstrain(d, frozen=frozen))(d)
-    build, centre, h = jax.jit(constrain), np.asarray(likelihood(d, x, weights)), 0.03
+    build, centre = jax.jit(constrain), np.asarray(likelihood(d, x, weights))
+    h, share = (0.003, 1) if kinked else (0.03, 0.3)
     for name, value in jax.tree.map(np.asarray, raw).items():
         for index in np.ndindex(value.shape[1:]):
             step = np.zeros_like(value)
@@ -54,7 +58,7 @@ def assert_no_neighbour_is_better(d, x, weights, frozen=()):
                 np.asarray(likelihood(build(raw | {name: value + s}), x, weights))
                 for s in (-step, step)
             )
-            assert (abs(up - down) < 0.3 * (2 * centre - up - down) + 2e-3).all(), (name, index)
+            assert (abs(up - down) < share * (2 * centre - up - down) + 2e-3).all(), (name, index)
 
 
 @pytest.mark.logic
@@ -65,7 +69,7 @@ def test_a_weighted_fit_is_the_maximum(case):
     d = case.cls.fit(x, weights=weights, **known)
     assert d.batch_shape == (3,)
     assert (likelihood(d, x, weights) > likelihood(truth, x, weights) - 1e-3).all()
-    assert_no_neighbour_is_better(d, x, weights)
+    assert_no_neighbour_is_better(d, x, weights, kinked=case.kinked)
     with compilations() as seen:
         case.cls.fit(x, weights=2 * weights, **known)
     assert not seen

@@ -8,7 +8,7 @@ import prmljax as pj
 from prmljax import extend
 
 
-@extend.register("mylab.Kumaraswamy")
+@extend.register("tests.Kumaraswamy")
 class Kumaraswamy(extend.Univariate):
     a: jax.Array = extend.parameter(pj.constraints.positive)
     b: jax.Array = extend.parameter(pj.constraints.positive)
@@ -29,7 +29,7 @@ class Kumaraswamy(extend.Univariate):
         return self.b * jnp.log1p(-(x**self.a))
 
 
-@extend.register("mylab.Maxwell")
+@extend.register("tests.Maxwell")
 class Maxwell(pj.ExponentialFamily):
     scale: jax.Array = extend.parameter(pj.constraints.positive)
     support = pj.constraints.positive
@@ -55,7 +55,7 @@ class Maxwell(pj.ExponentialFamily):
         return self.scale * jnp.sqrt((z * z).sum(0))
 
 
-@extend.register("mylab.FailuresModel")
+@extend.register("tests.FailuresModel")
 class FailuresModel(extend.AdditiveModel):
     """Failures before so many successes, with a Beta prior on the chance of success."""
 

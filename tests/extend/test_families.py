@@ -213,7 +213,7 @@ def test_a_parameter_in_any_set_is_unconstrained(constraint, value):
 
 
 def test_a_family_of_vectors_with_a_setting_and_its_own_constructor(tmp_path):
-    @extend.register("mylab.Ball")
+    @extend.register("tests.Ball")
     class Ball(pj.Distribution):
         centre: jax.Array = extend.parameter(pj.constraints.real_vector)
         precision: jax.Array = extend.parameter(pj.constraints.positive)
@@ -254,17 +254,17 @@ import sys, prmljax as pj
 try:
     pj.load({str(tmp_path / "d")!r})
 except ValueError as error:
-    print(error, "mylab" in sys.modules)
+    print(error, "tests" in sys.modules)
 """
     root = Path(__file__).parents[2]
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root)
-    assert "the class 'mylab.Maxwell', which this process does not know" in run.stdout, run.stderr
+    assert "the class 'tests.Maxwell', which this process does not know" in run.stdout, run.stderr
     assert run.stdout.endswith("False\n")
 
 
 def test_a_class_that_is_defined_again_takes_its_name(tmp_path):
     def define():
-        @extend.register("mylab.Again")
+        @extend.register("tests.Again")
         class Again(Gumbel):
             pass
 
@@ -288,9 +288,9 @@ class Whole(Gumbel):
     ("call", "error", "message"),
     [
         (lambda: extend.register("Beta")(Gumbel), ValueError, "needs your own prefix"),
-        (lambda: extend.register("mylab.Maxwell")(Gumbel), ValueError, "outside.Maxwell already"),
+        (lambda: extend.register("tests.Maxwell")(Gumbel), ValueError, "outside.Maxwell already"),
         (lambda: extend.register(Gumbel), TypeError, "takes a name"),
-        (lambda: extend.register("mylab.dict")(dict), TypeError, "not a distribution or a model"),
+        (lambda: extend.register("tests.dict")(dict), TypeError, "not a distribution or a model"),
         (lambda: extend.parameter("positive"), TypeError, "one of pj.constraints"),
         (lambda: pj.save("unwritten", Gumbel(0, 1)), TypeError, "needs `extend.register`"),
         (lambda: Loose(0, 1, jnp.ones(3)), TypeError, "the field table of Loose"),

@@ -58,7 +58,7 @@ def test_its_prior_is_learned():
     np.testing.assert_allclose([prior.alpha, prior.beta], want, rtol=1e-2)
 
 
-@extend.register("mylab.GammaRateModel")
+@extend.register("tests.GammaRateModel")
 class GammaRateModel(extend.AdditiveModel):
     shape: jax.Array = extend.parameter(pj.constraints.positive)
     support = pj.constraints.positive

@@ -32,6 +32,8 @@ class Family:
     """Parameters that a KL divergence needs equal, and that have no derivative."""
     discrete: bool = False
     circular: bool = False
+    kinked: bool = False
+    """Whether the likelihood has a corner at its maximum."""
     lacks: tuple = ()
     """Moments that the family does not have."""
     name: str = field(default="")
