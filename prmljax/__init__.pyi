@@ -46,6 +46,7 @@ from prmljax.distributions.continuous.beta import Beta as Beta
 from prmljax.distributions.continuous.exponential import Exponential as Exponential
 from prmljax.distributions.continuous.gamma import Gamma as Gamma
 from prmljax.distributions.continuous.inverse_gamma import InverseGamma as InverseGamma
+from prmljax.distributions.continuous.laplace import Laplace as Laplace
 from prmljax.distributions.continuous.lomax import Lomax as Lomax
 from prmljax.distributions.continuous.normal import Normal as Normal
 from prmljax.distributions.continuous.student_t import StudentT as StudentT

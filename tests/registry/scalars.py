@@ -244,6 +244,23 @@ SCALARS = [
         kl=lambda p, q: gamma_kl(1, p["rate"], 1, q["rate"]),
     ),
     Family(
+        pj.Laplace,
+        {"loc": [0.5, -2, 30], "scale": [1, 0.3, 7]},
+        [0.1, -1.5, 41],
+        lambda loc, scale, x: -abs(x - loc) / scale - ln(2 * scale),
+        {"scale": (1e-2, 1e4), "loc": signed(1e-2, 1e4)},
+        bad={"loc": np.inf, "scale": 0},
+        outside=[np.inf],
+        entropy=lambda loc, scale: 1 + ln(2 * scale),
+        kl=lambda p, q: (
+            ln(q["scale"] / p["scale"])
+            + abs(p["loc"] - q["loc"]) / q["scale"]
+            + p["scale"] / q["scale"] * mp.exp(-abs(p["loc"] - q["loc"]) / p["scale"])
+            - 1
+        ),
+        kinked=True,
+    ),
+    Family(
         pj.Lomax,
         {"concentration": [9.5, 12, 40], "scale": [4, 1.5, 20]},
         [0.3, 0.9, 0.45],

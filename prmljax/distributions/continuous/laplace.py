@@ -1,0 +1,113 @@
+"""The Laplace distribution."""
+
+import math
+from typing import Any, ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.estimation import Estimate, if_finite
+from prmljax.core.registry import register
+from prmljax.core.univariate import Univariate
+from prmljax.data.averages import means
+from prmljax.data.constraints import positive, real
+from prmljax.data.inputs import Frozen, Numbers
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import divide, exp_excess, share
+from prmljax.numerics.random.samplers import exponential_draw
+from prmljax.numerics.solvers.roots import first_float
+from prmljax.numerics.special.shapes import log_gap
+from prmljax.numerics.special.tails import Tails
+
+
+@register("Laplace")
+@final
+class Laplace(Univariate):
+    """exp(−|x − μ| / b) / 2b, where `loc` is μ and `scale` is b.
+
+    `fit` gives the weighted median, and the mean distance from it.
+
+    >>> pj.Laplace.fit([1.0, 2.0, 10.0])
+    Laplace(loc=2., scale=3.)
+    """
+
+    loc: Array = parameter(real)
+    scale: Array = parameter(positive)
+    support = real
+    _from_scipy: ClassVar = {"laplace": lambda loc, scale: Laplace(loc, scale)}
+
+    def __init__(self, loc: Numbers, scale: Numbers) -> None:
+        self._store(loc=loc, scale=scale)
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
+
+    mode = mean
+
+    @property
+    def variance(self) -> Array:
+        return 2 * self.scale**2
+
+    @property
+    def std(self) -> Array:
+        return math.sqrt(2) * self.scale
+
+    def entropy(self) -> Array:
+        return jnp.log(self.scale) + (1 + math.log(2))
+
+    @property
+    def _loc_scale(self) -> Array:
+        return self.scale
+
+    def _log_prob(self, x: Array) -> Array:
+        return -divide(abs(x - self.loc), self.scale) - jnp.log(self.scale) - math.log(2)
+
+    def _sample(self, key: Array) -> Array:
+        first, second = jax.random.split(key)
+        gap = exponential_draw(first, self.scale) - exponential_draw(second, self.scale)
+        return self.loc + self.scale * gap
+
+    def _tails(self, x: Array) -> Tails:
+        z = divide(x - self.loc, self.scale)
+        return Tails(jnp.where(z < 0, z, -z) - math.log(2), z < 0)
+
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
+        return self.loc + self.scale * jnp.where(p < q, jnp.log(2 * p), -jnp.log(2 * q))
+
+    def _kl(self, other: Self) -> Array:
+        # Two terms that are never negative, so nothing cancels between close distributions.
+        spread = log_gap(self.scale, other.scale)
+        shift = exp_excess(-divide(abs(self.loc - other.loc), self.scale))
+        return spread + divide(self.scale, other.scale) * shift
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        loc = self.loc if "loc" in frozen else _median(rows, self.loc)
+        count, (scale,) = means(rows, lambda x, loc: (abs(x - loc),), loc)
+        return Estimate(from_params(type(self), loc=loc, scale=scale), if_finite(count, scale))
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.laplace(self.loc, self.scale)
+
+
+def _median(rows: Rows, like: Array) -> Array:
+    """Half way between the lower and the upper median, which are found without sorting."""
+    sides, fixed = jnp.array([1, -1], like.dtype), lax.stop_gradient(rows)
+
+    def balance(x: Array, ends: Array) -> tuple[Array]:
+        below = x[..., None] * np.array([1, -1], x.dtype) <= ends
+        return (2 * below.astype(x.dtype) - 1,)
+
+    top = jnp.full((*like.shape, 2), jnp.finfo(like.dtype).max)
+    ends = first_float(lambda ends: means(fixed, balance, ends)[1][0], -top, top)
+    ends = jnp.where(abs(ends) < jnp.finfo(like.dtype).tiny, 0, ends) * sides
+
+    def tied(x: Array, ends: Array) -> tuple[Array, Array]:
+        """Each end has the derivative of the rows that it equals."""
+        same = (x[..., None] == ends).astype(x.dtype)
+        return same * (x - lax.stop_gradient(x))[..., None], same
+
+    return ((ends + share(*means(rows, tied, ends)[1])) / 2).sum(-1)
