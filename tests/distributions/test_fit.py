@@ -253,3 +253,12 @@ def test_bad_input():
     with pytest.warns(UserWarning, match="loses its spread.*jax_enable_x64"):
         pj.Normal.fit(1e6 + np.tile([0.1, 0.2, 0.3], 20))
     assert np.isnan(jax.jit(pj.Exponential.fit)(jnp.array([1.0, -1.0])).rate)
+
+
+@pytest.mark.logic
+def test_a_median_with_ties_and_its_derivative():
+    assert pj.Laplace.fit([0, 0, 0, 1, -4, 0, 2]).loc == 0
+    d = pj.Laplace.fit([1, 2, 3, 9], groups=[0, 0, 1, 1], num_groups=2, weights=[1, 3, 1, 1])
+    np.testing.assert_array_equal([d.loc, d.scale], [[2, 6], [0.25, 3]])
+    slope = jax.grad(lambda x: pj.Laplace.fit(x).loc)(np.float32([1, 5, 2, 9]))
+    np.testing.assert_array_equal(slope, [0, 0.5, 0.5, 0])
