@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import prmljax
 from prmljax.numerics.reductions import padding
-from tests.tracing import QUICK_COMPILE, compilations
+from tests.tracing import QUICK_OPTIONS, compilations
 
 # Test workers share a GPU, of which each would otherwise claim three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -44,7 +44,8 @@ def pytest_configure(config):
     # The workers already fill the cores, and splitting a program up only adds work.
     flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if config.getoption("--quick-compile"):
-        flags += [f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILE.items()]
+        flags += [f"--{name}={str(value).lower()}" for name, value in QUICK_OPTIONS.items()]
+        flags.append("--xla_disable_hlo_passes=algsimp,hlo-verifier")
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     # Workers share the programs that take long to compile, and so do later runs.
     if not jax.config.jax_compilation_cache_dir:
@@ -59,8 +60,12 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def case(request):
-    """A row of the registry. It is a copy, as JAX remembers an array's precision across tests."""
-    return copy.deepcopy(request.param)
+    """A row of the registry. It is a copy, as JAX remembers an array's precision across tests.
+
+    Its tests also show that no call needs a silent change of rank.
+    """
+    with jax.numpy_rank_promotion("raise"):
+        yield copy.deepcopy(request.param)
 
 
 @pytest.fixture(autouse=True, scope="session")

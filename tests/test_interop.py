@@ -1,5 +1,6 @@
 """The bridges to SciPy and NumPyro."""
 
+import pickle
 import sys
 
 import chex
@@ -104,3 +105,28 @@ def test_a_wrapper_is_a_pytree_that_expands_and_enumerates(numpyro):
     coins = to_numpyro(pj.Binomial([2, 3], 0.5))
     assert not coins.has_rsample
     np.testing.assert_allclose(np.exp(coins.log_prob(coins.enumerate_support())).sum(0), 1, 1e-6)
+
+
+def test_a_wrapper_inside_a_scan_and_plates(numpyro, dtype):
+    from numpyro.contrib.control_flow import scan
+
+    def model(y):
+        def step(t, row):
+            with numpyro.plate("a", 3), numpyro.plate("b", len(row)):
+                numpyro.sample("y", to_numpyro(pj.Normal(t, 1)), obs=row)
+            return t + 1, None
+
+        scan(step, jnp.zeros((), dtype), y)
+
+    for rows in 1, 2:
+        y = np.arange(9 * rows, dtype=dtype).reshape(3, rows, 3)
+        found = numpyro.infer.util.log_density(model, (jnp.asarray(y),), {}, {})[0]
+        want = stats.norm.logpdf(y, np.arange(3)[:, None, None]).sum()
+        np.testing.assert_allclose(found, want, rtol=1e-6)
+
+
+def test_scipys_von_mises_has_our_cdf(dtype):
+    frozen = pickle.loads(pickle.dumps(to_scipy(pj.VonMises(3, 2))))
+    want = stats.vonmises(2).expect(lambda x: 1, ub=2 * np.pi - 6)
+    np.testing.assert_allclose([frozen.cdf(-3), 1 - frozen.sf(-3)], want)
+    np.testing.assert_allclose(frozen.ppf(want), 2 * np.pi - 3)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-QUICK_COMPILE = {
+QUICK_OPTIONS = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_llvm_enable_alias_scope_metadata": False,
@@ -14,7 +14,7 @@ QUICK_COMPILE = {
     "xla_llvm_enable_invariant_load_metadata": False,
 }
 if jax.__version_info__ < (0, 11):  # later versions have only the slower code generator
-    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def equations(jaxpr, on_tpu=False):
@@ -68,7 +68,12 @@ def assert_derivatives(f, second_order):
     """Compare the derivatives at 0 of a float64 function of one number with differences."""
 
     both, h = jax.value_and_grad(f), 1e-4
-    run = jax.jit((lambda t: jax.jvp(both, (t,), (1.0,))) if second_order else lambda t: [both(t)])
+
+    # With no `jit` of its own, the cases share the compiled derivatives of each kernel.
+    def run(t):
+        t = np.float64(t)
+        return jax.jvp(both, (t,), (np.float64(1),)) if second_order else [both(t)]
+
     far_down, down, up, far_up = (np.array(run(k * h)[0]) for k in (-2, -1, 1, 2))
     first, second = (8 * (up - down) - (far_up - far_down)) / (12 * h)
     (_, reverse), *tangents = run(0.0)

@@ -23,6 +23,7 @@ from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import epsilon
 from prmljax.numerics.linalg.derivatives import gradient_and_hessian, jacobian
 from prmljax.numerics.linalg.matrices import diagonal, matvec, outer
+from prmljax.numerics.modes import jit
 
 _ROUNDINGS = 64
 _FALSE_ALARM = 1e-6
@@ -76,7 +77,7 @@ def _worst(error: Array, tolerance: Array) -> Array:
     return jnp.where(jnp.isnan(ratio), jnp.inf, ratio).max()
 
 
-@jax.jit
+@jit
 def _routes(d: ExponentialFamily, x: Any) -> tuple[Arrays, Arrays, Arrays]:
     """In flattened form: η and u(x); ∇A and ∇²A; the closed-form mean and its Jacobian."""
     layout, eta = layout_of(d), flat_natural(d)
@@ -90,7 +91,7 @@ def _routes(d: ExponentialFamily, x: Any) -> tuple[Arrays, Arrays, Arrays]:
     return (eta, jnp.broadcast_to(u, (len(u), *eta.shape))), by_autodiff, closed
 
 
-@jax.jit
+@jit
 def _compare(
     discrete: bool, inputs: Arrays, by_autodiff: Arrays, closed: Arrays
 ) -> tuple[Array, dict[str, Array]]:
@@ -129,7 +130,7 @@ def _compare(
     }
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _as_mean_params(layout: Layout, vectors: list[Array]) -> list[Arrays]:
     once = layout.flatten(layout.unflatten(jnp.ones_like(vectors[0])), dual=True)
     return [layout.unflatten(x / once) for x in vectors]

@@ -14,6 +14,7 @@ from prmljax.core.univariate import Univariate
 from prmljax.data.inputs import is_traced
 from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import by_precision, epsilon, nan_unless, share, trailing
+from prmljax.numerics.modes import broadcasting, jit
 from prmljax.numerics.random.samplers import below_one, keep_positive
 from prmljax.numerics.solvers.quadrature import tanh_sinh
 
@@ -33,7 +34,7 @@ class TotalVariance(Pytree):
         return jax.tree.map(jnp.add, self.expected_variance, self.variance_of_mean)
 
 
-@jax.jit
+@jit
 def _quantile_rule(prior: Univariate) -> tuple[Array, Array]:
     """Quadrature over the prior's cdf, which needs no knowledge of where its mass lies."""
     rule = tanh_sinh(*by_precision(jnp.zeros((), dtype_of(prior)), (161, 3.4), (321, 4.2)))
@@ -63,6 +64,7 @@ def _sum_rule(prior: Distribution) -> tuple[Array, Array]:
     return jnp.minimum(y, high), nan_unless(high - low < terms, prior.prob(y))
 
 
+@broadcasting
 def total_variance(
     prior: Distribution,
     conditional: Callable[[Any], Distribution],

@@ -15,6 +15,7 @@ from prmljax.data.inputs import Numbers, as_floats
 from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.linalg.matrices import cholesky, half_log_det
+from prmljax.numerics.modes import broadcasting
 
 
 def _log_density(support: Constraint, f: Callable[[Array], Array], x: Numbers) -> Array:
@@ -41,6 +42,7 @@ class ScalePrior(Pytree):
         return _log_density(positive, lambda x: -jnp.log(x), x)
 
 
+@broadcasting
 def jeffreys_log_prior(make: Callable[[Any], ExponentialFamily], theta: Any) -> Array:
     """½ ln det I(θ), where I is the Fisher information of `make(theta)` in θ.
 

@@ -14,7 +14,11 @@ from prmljax.data.inputs import Numbers, Shape, as_shape, parameters
 from prmljax.data.pytree import assemble
 from prmljax.data.rows import Schema
 from prmljax.data.vector_statistics import ClassCounts, MultinomialCounts
-from prmljax.distributions.discrete.categorical import Categorical, class_schema
+from prmljax.distributions.discrete.categorical import (
+    Categorical,
+    class_schema,
+    require_exact_classes,
+)
 from prmljax.distributions.discrete.dirichlet_multinomial import DirichletMultinomial
 from prmljax.distributions.discrete.multinomial import Multinomial
 from prmljax.distributions.multivariate.dirichlet import Dirichlet
@@ -69,6 +73,7 @@ class CategoricalModel(ClassModel[ClassCounts]):
 
     @property
     def _schema(self) -> Any:  # type: ignore[override]
+        require_exact_classes(self._dim, dtype_of(self))
         return class_schema(self._dim)
 
     @guarded

@@ -25,6 +25,7 @@ from prmljax.data.weighted import Weighted
 from prmljax.distributions.multivariate.multivariate_normal import MultivariateNormal
 from prmljax.numerics.elementary import divide, mask_invalid, nan_unless, trailing
 from prmljax.numerics.linalg.matrices import cholesky_of_inverse
+from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.quadrature import log_integral_of_peak
 
 
@@ -75,7 +76,7 @@ class ConjugatePrior(Batched):
         family, parts, _ = read_tuple(self.family, "eta", eta)
         return _exponent(astype(self, dtype_of(family)), tuple(parts))
 
-    @jax.jit
+    @jit
     def _at_mode(self) -> ExponentialFamily:
         return self.family.with_mean_params(mask_invalid(self._valid(), self.chi))
 
@@ -84,14 +85,14 @@ class ConjugatePrior(Batched):
         """The η at which E[u(x)] = χ."""
         return self._at_mode().natural_params
 
-    @jax.jit
+    @jit
     def laplace(self) -> MultivariateNormal:
         """The Gaussian that matches the mode and its curvature, over the flattened η."""
         peak = self._at_mode()
         factor = cholesky_of_inverse(trailing(self.nu, 2) * peak.fisher_information())
         return from_params(MultivariateNormal, loc=flat_natural(peak), scale_tril=factor)
 
-    @jax.jit
+    @jit
     def log_normalizer(self) -> Array:
         """−ln f(χ, ν): the log integral of the unnormalised density over the flattened η.
 
@@ -116,7 +117,7 @@ class ConjugatePrior(Batched):
         return nan_unless(ok, log_integral_of_peak(exponent, guide.loc[..., 0], guide.std[..., 0]))
 
 
-@jax.jit
+@jit
 def _update(prior: ConjugatePrior, rows: Weighted) -> ConjugatePrior:
     family, (columns, weights, _) = prior.family, rows.imputed()
     weights = trailing(weights, 1 + prior.nu.ndim - weights.ndim)
@@ -134,7 +135,7 @@ def _update(prior: ConjugatePrior, rows: Weighted) -> ConjugatePrior:
     return replace(prior, chi=chi, nu=nu)
 
 
-@jax.jit
+@jit
 def _exponent(prior: ConjugatePrior, eta: Arrays) -> Array:
     pull, normalizer = natural_dot(prior.family, eta, prior.chi), prior.family.log_normalizer(eta)
     value = jnp.where(jnp.isfinite(normalizer), prior.nu * (pull - normalizer), -jnp.inf)

@@ -11,21 +11,19 @@ import numpy as np
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.unconstrain import unconstrain
 from prmljax.data.pytree import replace
-from prmljax.numerics.elementary import share
 from prmljax.numerics.reductions.padding import Placement, padded_size
 
 
 def typical_prior(model: ConjugateModel, frozen: Sequence[str]) -> Any:
-    """A prior on the data's scale: a vague one, after a few of the largest member's rows."""
-    index = jnp.unravel_index(model.count.argmax(), model.batch_shape)
+    """A prior on the data's scale: a vague one, after the rows of the best known member."""
+    index = jnp.unravel_index(model._information.argmax(), model.batch_shape)
     largest = jax.tree.map(lambda x: x[index], model)
     vague = largest._with_improper(**model._prior._vague)
-    few = vague.discount(share(jnp.minimum(largest.count, model._dim + 3), largest.count))
-    guess, _ = unconstrain(few.posterior(), frozen=frozen)
+    guess, _ = unconstrain(vague.posterior(), frozen=frozen)
     own, constrain = unconstrain(largest._prior, frozen=frozen)
     # If those rows are too few, start from the model's own prior, or from raw parameters of 0.
     spare = jax.tree.map(jnp.zeros_like, own) if model._improper else own
-    return constrain({k: jnp.where(few.is_proper(), guess[k], spare[k]) for k in own})
+    return constrain({k: jnp.where(vague.is_proper(), guess[k], spare[k]) for k in own})
 
 
 def with_empty_members(model: ConjugateModel) -> tuple[Any, Any]:

@@ -21,12 +21,14 @@ from prmljax.data.inputs import (
     Numbers,
     Shape,
     as_array,
+    as_shape,
     batch_of,
     cast,
     common_shape,
     is_traced,
     omits,
     parameters,
+    warn,
 )
 from prmljax.data.pytree import assemble, field_names, fields_of, replace, static_names
 from prmljax.data.rows import Rows, Schema
@@ -34,10 +36,12 @@ from prmljax.data.statistics import Events, Statistics
 from prmljax.data.table import Table
 from prmljax.data.verification import verify
 from prmljax.numerics.elementary import divide, mask_invalid, nan_unless, tree_where
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.reductions.members import map_members
-from prmljax.numerics.reductions.padding import Placement, spread, stored
+from prmljax.numerics.reductions.padding import Placement, lengthened, spread, stored
 from prmljax.numerics.reductions.sharding import all_reduce, sharded_alike
+from prmljax.numerics.reductions.summation import MAX_GROUPS
 
 P = TypeVar("P", bound=Distribution)
 S = TypeVar("S", bound=Statistics)
@@ -61,6 +65,7 @@ class ConjugateModel(Batched, Generic[P, S]):
     _stats_type: ClassVar[type[Statistics]]
     _schema: ClassVar[Schema]
     _unknown: ClassVar[str]  # what the prior is over, for a plot's axis
+    _needs_repeats: ClassVar = False  # whether members of one row cannot identify a prior
 
     @abc.abstractmethod
     def _posterior(self) -> P: ...
@@ -203,7 +208,8 @@ class ConjugateModel(Batched, Generic[P, S]):
             x: `(N, *batch, *event)`, or with `groups` a long table `(N, *event)`.
             weights: Non-negative frequencies. A row of weight 0 has no effect, whatever it holds.
             groups: Each row's integer id, in any order. The batch is then `(num_groups,)`.
-            num_groups: The number of ids. A model that has that batch already does not need it.
+            num_groups: The number of ids. A model that has that batch already does not need it,
+                and one with a shorter batch grows.
             missing: `"omit"` skips rows that hold a NaN or the id −1. `"raise"` refuses them.
         """
         return self._update((x,), weights, groups, num_groups, missing)
@@ -215,7 +221,7 @@ class ConjugateModel(Batched, Generic[P, S]):
     def _update(self, columns: tuple, *options: Any) -> Self:
         table = read_table(self, columns, *options)
         stats = statistics_of(self._stats_type, self._events, table)
-        return plus_statistics(astype(self, table.dtype), stats)
+        return plus_groups(with_room(self, table), stats, table.ids is not None)
 
     def _observe(self, columns: tuple, weight: Numbers, missing: str) -> Self:
         names, batch = [name for name, _ in self._schema.columns] + ["weight"], self.batch_shape
@@ -243,9 +249,47 @@ class ConjugateModel(Batched, Generic[P, S]):
             raise TypeError(f"cannot merge a {type(other).__name__} into a {type(self).__name__}")
         if other._event_shape != self._event_shape:
             raise ValueError(f"event shapes differ: {self._event_shape} and {other._event_shape}")
-        common_shape(model=self.batch_shape, other=other.batch_shape)
+        batch = common_shape(model=self.batch_shape, other=other.batch_shape)
+        for one in self, other:
+            spread_out = one.batch_shape[-1:] == (1,) and batch[-1] > 1
+            if spread_out and not is_traced(one.count) and np.asarray(one.count).any():
+                warn(
+                    f"merge gives the data of one member to all {batch[-1]}; "
+                    f"if that member is group 0, call `grow({batch[-1]})` on it first"
+                )
         dtype = max(dtype_of(self), dtype_of(other))
         return plus_statistics(astype(self, dtype), astype(other, dtype)._stats)
+
+    def grow(self, size: int) -> Self:
+        """With empty members at the end of the last batch axis, which then has this length.
+
+        They get the prior and the known parameters, which the old members must share.
+        """
+        axis, size = len(self.batch_shape) - 1, as_shape([size])[0]
+        if axis < 0 or not 0 < self.batch_shape[-1] <= size <= MAX_GROUPS:
+            raise ValueError(f"a batch of shape {self.batch_shape} cannot grow to {size} members")
+        shared = replace(self, _stats=None)
+        xp = jnp if is_traced(shared) else np
+
+        def same(x: Any) -> Any:
+            x = xp.asarray(x)
+            return (x == xp.take(x, xp.zeros(1, np.int32), axis)).all()
+
+        alike = xp.stack([same(x) for x in jax.tree.leaves(shared)]).all() | (
+            size == self.batch_shape[-1]
+        )
+        if xp is np and not alike:
+            raise ValueError(
+                f"to grow to {size}, the members must share their prior and known parameters, "
+                "but those differ; set one prior with `with_prior` first"
+            )
+        grown = lengthened(shared, axis, size, "edge")
+        if xp is jnp:
+            old = jnp.arange(size, dtype=jnp.int32) < self.batch_shape[-1]
+            grown = mask_invalid(
+                jnp.broadcast_to(old | alike, (*self.batch_shape[:-1], size)), grown
+            )
+        return replace(grown, _stats=lengthened(self._stats, axis, size, "constant"))
 
     def all_reduce(self, axis_name: Hashable) -> Self:
         """Inside `shard_map`, the data of all the shards along a mesh axis, or a tuple of axes.
@@ -281,6 +325,11 @@ class ConjugateModel(Batched, Generic[P, S]):
     def _checked_evidence(self) -> Array:
         return self._log_evidence()
 
+    @property
+    def _information(self) -> Array:
+        """Grows with how well the data tell a member's unknown."""
+        return self.count
+
 
 class CountsModel(ConjugateModel[P, S]):
     """A model whose data are counts of classes, so that the members' form a compound's rows."""
@@ -295,6 +344,10 @@ class CountsModel(ConjugateModel[P, S]):
     @abc.abstractmethod
     def _log_likelihood(self) -> Array:
         """At the best chances."""
+
+    @property
+    def _information(self) -> Array:
+        return sum(x.reshape(*self.batch_shape, -1).sum(-1) for x in self._counts())  # type: ignore[return-value]
 
 
 class OneParameterModel(ConjugateModel[P, S]):
@@ -315,19 +368,19 @@ class OneParameterModel(ConjugateModel[P, S]):
         return each_member(astype(self, more.dtype), _expected_variance, given, light=True)
 
 
-@jax.jit
+@jit
 def _is_proper(model: ConjugateModel) -> Array:
     return model.posterior()._valid()
 
 
-@jax.jit
+@jit
 def _expected_variance(model: OneParameterModel, more: Array) -> Array:
     posterior = model.posterior()
     half = model._halving_count(posterior)
     return nan_unless(more >= 0, posterior.variance * divide(half, half + more))
 
 
-@jax.jit
+@jit
 def _merge(model: ConjugateModel, stats: Statistics) -> Any:
     own = stats.count.value.shape
     batch = np.broadcast_shapes(model.batch_shape, own)
@@ -341,7 +394,7 @@ def _as_row(x: Any, shape: Shape) -> Any:
     return (jnp if is_traced(x) else np).broadcast_to(x, (1, *shape))
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@jit(static_argnums=(0, 1, 2))
 def _observed(
     kind: type[Statistics], schema: Schema, omit: bool, earlier: Statistics, *row: Array
 ) -> tuple[Statistics, Array]:
@@ -355,7 +408,7 @@ def _observed(
     return earlier.merged(stats), stats.is_finite()
 
 
-@jax.jit
+@jit
 def _discount(model: ConjugateModel, factor: Array) -> Any:
     factor = jnp.broadcast_to(factor, model.batch_shape)
     factor = mask_invalid(unit_interval.contains(factor), factor)
@@ -382,8 +435,25 @@ def read_table(
         missing=missing,
         for_one="; for a single observation use `observe`",
     )
-    common_shape(model=model.batch_shape, data=table.batch_shape)
+    if table.ids is None:
+        common_shape(model=model.batch_shape, data=table.batch_shape)
     return table
+
+
+def with_room(model: M, table: Table) -> M:
+    """In the table's dtype, and with a member for each of its groups."""
+    model, size = astype(model, table.dtype), table.num_groups
+    if size is None or not model.batch_shape or size <= model.batch_shape[-1]:
+        return model
+    return model.grow(size)
+
+
+def plus_groups(model: M, stats: Statistics, grouped: bool) -> M:
+    """`plus_statistics`. Groups that the rows do not reach get no data."""
+    own, wanted = stats.count.value.shape, model.batch_shape[-1:]
+    if grouped and wanted > own:
+        stats = lengthened(stats, 0, wanted[0], "constant")
+    return plus_statistics(model, stats)
 
 
 def plus_statistics(model: M, stats: Statistics) -> M:
@@ -406,7 +476,10 @@ def accumulator_for(model: ConjugateModel, table: Table, place: Placement) -> Ac
 def with_data_of(other: ConjugateModel, model: M) -> M:
     """`model`, with the batch and the statistics of `other` in place of its own."""
     dtype = max(dtype_of(model), dtype_of(other))
-    model = astype(model, dtype).broadcast_to(other.batch_shape)
+    model = astype(model, dtype)
+    if model.batch_shape and model.batch_shape[-1] < other.batch_shape[-1]:
+        model = model.grow(other.batch_shape[-1])
+    model = model.broadcast_to(other.batch_shape)
     return replace(model, _stats=astype(other, dtype)._stats)
 
 
@@ -416,3 +489,7 @@ def check_prior(model: ConjugateModel, prior: Any, kinds: tuple[type, ...]) -> N
         kind = "a class" if isinstance(prior, type) else type(prior).__name__
         hint = "; pass its `value`" * isinstance(prior, Result)
         raise TypeError(f"the prior of {type(model).__name__} must be a {wanted}, not {kind}{hint}")
+
+
+def statistics_in(model: ConjugateModel) -> list[Total]:
+    return list(model._stats.totals().values())

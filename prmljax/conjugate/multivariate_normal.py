@@ -15,7 +15,7 @@ from prmljax.data.inputs import Numbers, Shape, as_shape, parameters
 from prmljax.data.pytree import assemble, fields_of, replace
 from prmljax.data.rows import Schema
 from prmljax.data.statistics import pooled_mean
-from prmljax.data.vector_statistics import VectorMoments, pooling_scatter
+from prmljax.data.vector_statistics import VectorMoments
 from prmljax.distributions.multivariate.factored import as_factor
 from prmljax.distributions.multivariate.multivariate_normal import MultivariateNormal
 from prmljax.distributions.multivariate.multivariate_student_t import MultivariateStudentT
@@ -28,9 +28,10 @@ from prmljax.distributions.multivariate.wishart import InverseWishart, MatrixFam
 from prmljax.numerics.elementary import (
     LOG_2PI,
     divide,
-    epsilon,
+    log,
     log_growth,
     mask_invalid,
+    share,
     sqrt,
     trailing,
 )
@@ -139,6 +140,10 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
     def _improper_prior(cls, parts: dict[str, Any]) -> Any:
         return cls.noninformative(matrices.identity_like(parts["factor"]))._prior
 
+    @property
+    def _information(self) -> Array:
+        return log(self.count) / 2 - matrices.half_log_det(self._factor) / self._dim
+
 
 class ScatterModel(VectorModel[P]):
     """The matrix is unknown. Its prior acts as an earlier scatter: W⁻¹, or Ψ."""
@@ -147,18 +152,19 @@ class ScatterModel(VectorModel[P]):
     def _matrix_prior(self) -> MatrixFamily: ...
 
     @abc.abstractmethod
-    def _scatter(self) -> Array:
-        """What the data add to the prior's scatter."""
+    def _offset(self) -> tuple[Array, Array]:
+        """v and w: the data add their own scatter, and w vvᵀ, which may be far the larger."""
 
     def _updated(self) -> tuple[Array, Array]:
         """The posterior's degrees of freedom, and the factor of its scatter."""
-        prior, scatter = self._matrix_prior(), self._scatter()
+        prior, scatter = self._matrix_prior(), self._stats.scatter.value
         scatter = scatter if self._improper else scatter + prior._scatter()
-        factor, df = matrices.cholesky(scatter), prior.df + self.count
         # A pivot at the level of rounding means collinear data, not a small variance.
-        floor = 4 * self._dim * epsilon(df) * matrices.diagonal(scatter)
-        ok = (matrices.diagonal(factor) ** 2 > floor).all(-1) & (df > self._dim - 1)
-        return mask_invalid(ok, (df, factor))
+        (factor, ok), df = (
+            matrices.cholesky_with_outer(scatter, *self._offset()),
+            prior.df + self.count,
+        )
+        return mask_invalid(ok & (df > self._dim - 1), (df, factor))
 
     def _matrix_posterior(self) -> Any:
         prior, (df, factor) = self._matrix_prior(), self._updated()
@@ -173,11 +179,10 @@ class ScatterModel(VectorModel[P]):
             df > 0, assemble(MultivariateStudentT, df=df, loc=loc, scale_tril=factor)
         )
 
-    def _fitted_scatter(self, loc: Array, scatter: Array) -> MultivariateNormal:
-        return self._fitted(loc, matrices.cholesky(divide(scatter, trailing(self.count, 2))))
-
     def _log_evidence(self) -> Array:
-        return self._matrix_prior()._gaussian_evidence(self.count, self._scatter())
+        return self._matrix_prior()._gaussian_evidence(
+            self.count, self._stats.scatter.value, *self._offset()
+        )
 
 
 class KnownMeanModel(ScatterModel[P]):
@@ -196,9 +201,8 @@ class KnownMeanModel(ScatterModel[P]):
     def _matrix_prior(self) -> Any:
         return self._prior
 
-    def _scatter(self) -> Array:
-        offset = matrices.outer(self._stats.offset_from(self.loc))
-        return self._stats.scatter.value + trailing(self.count, 2) * offset
+    def _offset(self) -> tuple[Array, Array]:
+        return self._stats.offset_from(self.loc), self.count
 
     def _posterior(self) -> P:
         return self._or_prior(self._matrix_posterior())
@@ -210,7 +214,8 @@ class KnownMeanModel(ScatterModel[P]):
 
     @guarded
     def mle(self) -> MultivariateNormal:
-        return self._fitted_scatter(self.loc, self._scatter())
+        factor = matrices.cholesky_with_outer(self._stats.scatter.value, *self._offset())[0]
+        return self._fitted(self.loc, divide(factor, trailing(jnp.sqrt(self.count), 2)))
 
 
 @register("MultivariateNormalPrecisionModel")
@@ -256,6 +261,7 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
 
     _prior_types: ClassVar = (NormalWishart, NormalInverseWishart)
     _unknown: ClassVar = "mean"
+    _needs_repeats: ClassVar = True
 
     def __init__(self, prior: NormalWishart | NormalInverseWishart) -> None:
         self._start(prior)
@@ -269,9 +275,9 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
     def _matrix_prior(self) -> MatrixFamily:
         return self._prior._matrix_marginal()
 
-    def _scatter(self) -> Array:
-        offset = self._stats.offset_from(self._prior.loc)
-        return self._stats.scatter.value + pooling_scatter(offset, self.count, self._prior.count)
+    def _offset(self) -> tuple[Array, Array]:
+        n, earlier = self.count, self._prior.count
+        return self._stats.offset_from(self._prior.loc), n * share(earlier, n + earlier)
 
     def _pooled(self) -> tuple[Array, Array]:
         prior, n = self._prior, self.count
@@ -293,7 +299,8 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
 
     @guarded
     def mle(self) -> MultivariateNormal:
-        return self._fitted_scatter(self._stats.mean.value, self._stats.scatter.value)
+        covariance = divide(self._stats.scatter.value, trailing(self.count, 2))
+        return self._fitted(self._stats.mean.value, matrices.cholesky(covariance))
 
     def _log_evidence(self) -> Array:
         return super()._log_evidence() - self._dim * log_growth(self._prior.count, self.count) / 2

@@ -19,7 +19,7 @@ from prmljax.distributions.continuous.inverse_gamma import InverseGamma
 from prmljax.distributions.continuous.normal import Normal
 from prmljax.distributions.continuous.student_t import StudentT
 from prmljax.distributions.multivariate.normal_gamma import NormalGamma
-from prmljax.numerics.elementary import LOG_2PI, divide, log_growth, nan_unless, share, sqrt
+from prmljax.numerics.elementary import LOG_2PI, divide, log, log_growth, nan_unless, share, sqrt
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.special.evidence import log_gamma_moment
 
@@ -100,6 +100,10 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
         count, n = self._prior_count(), self.count
         misfit = divide(divide(self._pool(self._prior.loc, count)[1], self.scale), self.scale)
         return -(misfit + log_growth(count, n) + n * (2 * jnp.log(self.scale) + LOG_2PI)) / 2
+
+    @property
+    def _information(self) -> Array:
+        return log(self.count) / 2 - jnp.log(self.scale)
 
 
 class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
@@ -208,6 +212,7 @@ class NormalModel(GaussianModel[NormalGamma]):
 
     _prior_types: ClassVar = (NormalGamma,)
     _unknown: ClassVar = "mean"
+    _needs_repeats: ClassVar = True
 
     def __init__(self, prior: NormalGamma) -> None:
         self._start(prior)

@@ -90,3 +90,7 @@ class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
     def _log_evidence(self) -> Array:
         penalty = gamma_penalty(self._prior.concentration, self._prior.rate, *self._counts())
         return self._stats.log_likelihood.value - penalty
+
+    @property
+    def _information(self) -> Array:
+        return self._counts()[1]

@@ -24,6 +24,7 @@ from prmljax.data.pytree import (
     static_names,
 )
 from prmljax.numerics.elementary import mask_invalid
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.members import Operand, map_members
 from prmljax.numerics.reductions.padding import Placement, spread, stored
 from prmljax.numerics.special.bijections import Bijection
@@ -45,7 +46,7 @@ def parameter(constraint: Constraint) -> Any:
 def guarded(method: Callable[[B], T]) -> Callable[[B], T]:
     """Compile a method of no arguments. A bad parameter gives NaN, in derivatives too."""
 
-    @jax.jit
+    @jit
     @functools.wraps(method)
     def kernel(self: B) -> T:
         ok = self._valid()
@@ -193,15 +194,6 @@ class Batched(Pytree):
         held = Batched._saved_parts(self)
         order = inspect.signature(type(self).__init__).parameters
         return {name: held[name] for name in order if name in held} | held
-
-    def __repr__(self) -> str:
-        def show(x: Any) -> str:
-            if not isinstance(x, Array | np.ndarray) or is_traced(x):
-                return repr(x)
-            return np.array2string(np.asarray(x), threshold=6, edgeitems=2, separator=", ")
-
-        listed = ", ".join(f"{name}={show(x)}" for name, x in self._shown().items())
-        return f"{type(self).__name__}({listed})"
 
 
 def from_params(cls: type[B], /, **fields: Array) -> B:

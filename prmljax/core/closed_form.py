@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,6 +23,7 @@ from prmljax.data.inputs import Arrays, Numbers, Shape
 from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.linalg.derivatives import jacobian
 from prmljax.numerics.linalg.matrices import matmul, symmetric
+from prmljax.numerics.modes import jit
 
 
 class ClosedFormFamily(ExponentialFamily):
@@ -103,12 +103,12 @@ class ClosedFormFamily(ExponentialFamily):
         return symmetric(matmul(change.mT, matmul(ExponentialFamily._fisher(centred), change)))
 
 
-@jax.jit
+@jit
 def _stats(d: ClosedFormFamily, x: Any) -> Arrays:
     return d._stats(x)
 
 
-@jax.jit(static_argnums=2)
+@jit(static_argnums=2)
 def _log_normalizer(d: ClosedFormFamily, eta: list[Array], shape: Shape) -> Array:
     eta = broadcast_tuple(d, eta, shape)
     ok = d._from_natural(*eta)._valid()

@@ -25,6 +25,7 @@ from prmljax.data.inputs import (
     common_shape,
     is_traced,
     require,
+    snapped,
 )
 from prmljax.data.rounding import warn_if_rounded
 from prmljax.data.rows import Schema
@@ -33,6 +34,7 @@ from prmljax.data.verification import verify_rows
 from prmljax.data.weighted import checked_frequencies, frequencies
 from prmljax.numerics.elementary import mask_invalid, nan_unless, trailing
 from prmljax.numerics.linalg.matrices import sum_last
+from prmljax.numerics.modes import broadcasting, jit
 from prmljax.numerics.random.rejection import counts_draws
 from prmljax.numerics.reductions.members import elementwise
 from prmljax.numerics.reductions.padding import Placement, keeps_shape, padded_size
@@ -216,6 +218,7 @@ def _with_nan_tangents(d: Density, ok: Array) -> Density:
 
 
 @_with_nan_tangents.defjvp
+@broadcasting
 def _with_nan_tangents_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Density]:
     return primals[0]._masked(primals[1]), tangents[0]._masked(primals[1])
 
@@ -239,16 +242,16 @@ def masked_log_density(log_density: Callable[[Any, Any], Array], d: Density, x: 
     return nan_unless(ok, jnp.where(ok, value, size + value))
 
 
-on_support = jax.jit(masked_log_density, static_argnums=0)
+on_support = jit(masked_log_density, static_argnums=0)
 
 
-@jax.jit(static_argnames="shape")
+@jit(static_argnames="shape")
 def _sample(d: Density, key: Array, shape: Shape) -> Any:
     ok = d._valid()
     return mask_invalid(jnp.broadcast_to(ok, shape + ok.shape), d._masked(ok)._draw(key, shape))
 
 
-@jax.jit
+@jit
 def _kl(p: Density, q: Density) -> Array:
     good_p, good_q = p._valid(), q._valid()
     return nan_unless(good_p & good_q, p._masked(good_p)._kl(q._masked(good_q)))
@@ -294,6 +297,8 @@ def read_value(d: D, x: Numbers, name: str = "x") -> tuple[D, Any]:
     """The distribution and a value in one dtype, after a check of the value's shape."""
     events, names = parts_of(d, d.event_shape), named_parts(d, x, name)
     parts = as_floats(names, dtype_of(d))
+    if any(events):
+        parts = list(map(snapped, names.values(), parts, parts_of(d, d.support)))
     shape = batch_of(dict(zip(names, parts, strict=True)), events)
     common_shape(**{name: shape}, distribution=d.batch_shape)
     return astype(d, parts[0].dtype), value_of(d, parts)
@@ -312,7 +317,7 @@ def has_spread(d: Density) -> bool:
 
 
 def read_rows(
-    d: D, x: Numbers, weights: Numbers, missing: str, least: int = 1
+    d: D, x: Numbers, weights: Numbers, missing: str, least: int = 1, quiet: bool = False
 ) -> tuple[D, Table, Any]:
     """The distribution, a table of rows (N, *batch, *event), and its `frequencies`.
 
@@ -337,6 +342,6 @@ def read_rows(
     if not least:
         verify_rows(table)
     weights = checked_frequencies(table) if least else frequencies(table)
-    if has_spread(d):
+    if has_spread(d) and not quiet:
         warn_if_rounded(table)
     return astype(d, table.dtype), table, weights

@@ -6,10 +6,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.core.density import Density, parts_of, value_ranks
-from prmljax.core.estimation import Estimate, fit_table, schema_of, table_for, template_for
+from prmljax.core.estimation import (
+    Estimate,
+    collapse_bounds,
+    fit_table,
+    schema_of,
+    table_for,
+    template_for,
+)
 from prmljax.core.likelihood import first_guess, initial_size, maximize_likelihood
 from prmljax.data.constraints import Constraint, finite_arrays
 from prmljax.data.inputs import Frozen, Numbers
+from prmljax.data.pytree import fields_of, replace
 from prmljax.data.rows import Rows, Schema
 from prmljax.numerics.elementary import epsilon, mask_invalid
 
@@ -22,8 +30,10 @@ class Distribution(Density):
     `_log_prob` and `_sample`.
     """
 
-    _limit: ClassVar[str] = ""
-    """Why the likelihood may be greatest in a limit, and what that is."""
+    _limits: ClassVar[tuple[str, ...]] = ()
+    """What to say of each limit in which the likelihood may be greatest."""
+    _strengths: ClassVar[tuple[dict[str, float], ...]] = ()
+    """Each way to make it t times as concentrated about its centre: the power of t for a field."""
     _vague: ClassVar[dict[str, float]] = {}
     """The parameters, perhaps improper, at which it is a vague prior."""
 
@@ -57,6 +67,10 @@ class Distribution(Density):
             start = lax.cond(warm, lambda: self, lambda: first_guess(self, rows, frozen))
             return maximize_likelihood(start, rows, frozen).value, nowhere
         new = self._estimate(rows, frozen).value
+        if self._loc_scale is not None and "scale" in fields_of(self):
+            least, held = collapse_bounds(floor, new.loc, self._loc_scale)
+            point = ~(new.scale >= least) & ("scale" not in frozen)
+            return replace(new, scale=jnp.where(point, held, new.scale)), point
         if parts_of(self, self.support)[0].integer:
             return new, nowhere
         std, mean = parts_of(self, new.std)[-1], parts_of(self, new.mean)[-1]

@@ -31,6 +31,7 @@ from prmljax.data.rows import Rows, Schema
 from prmljax.data.table import Table
 from prmljax.data.verification import verify, verify_ids
 from prmljax.numerics.elementary import epsilon, mask_invalid, nan_unless
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.padding import Placement, padded_size
 
 T = TypeVar("T")
@@ -41,8 +42,8 @@ class Estimate(NamedTuple):
     weight: Array
     """The rows' total weight: NaN after a bad row, or if a sum has overflowed."""
     converged: Any = True
-    attained: Any = True
-    """False where the likelihood is greatest in a limit, which `value` then stands next to."""
+    limit: Any = 0
+    """The number, from 1, of the family's limit at which the likelihood is greatest, if any."""
     lost: Any = False
     """True where a search could not start."""
 
@@ -52,9 +53,20 @@ def if_finite(count: Array, *sums: Array) -> Array:
     return nan_unless(jnp.stack(finite).all(0), count)
 
 
-def least_scale(floor: Array, loc: Array) -> Array:
-    """The floor on a scale, raised where it would be under the rounding of the location."""
-    return jnp.maximum(floor, jax.lax.stop_gradient(epsilon(loc) * abs(loc)))
+def at_limit(reason: str) -> str:
+    return f"the likelihood has no finite maximum, as {reason}; the result is at that limit"
+
+
+def collapse_bounds(floor: Array, loc: Array, old: Array) -> tuple[Array, Array]:
+    """For EM: the scale under which a component has collapsed, and that at which it is then held.
+
+    Only rows that are all one float count as a collapse, however narrow they are beside the rest.
+    The old scale is kept if it is under the floor, so that the likelihood does not fall.
+    """
+    rounding = epsilon(loc) * abs(loc)
+    least = jnp.maximum(rounding / 16, epsilon(loc) ** 2 * floor)
+    held = jnp.maximum(jnp.minimum(floor, old), jnp.maximum(rounding, least))
+    return lax.stop_gradient((least, held))
 
 
 @cache
@@ -145,24 +157,23 @@ def fit_table(template: Any, table: Table, frozen: Frozen) -> Any:
     return found.value
 
 
-def _report(d: Any, valid: Any, count: Any, converged: Any, attained: Any, lost: Any) -> None:
+def _report(d: Any, valid: Any, count: Any, converged: Any, limit: Any, lost: Any) -> None:
     if count.size and not count.any():
         raise ValueError("there is nothing to fit: every row has weight 0, or is missing")
-    unbounded = "the likelihood has no finite maximum"
     for flags, cause in (
         (count == 0, "there are no rows of positive weight, so the result is NaN"),
         (
             ~valid & ~lost & (count > 0),
-            f"{unbounded}, as the data are constant, collinear or too few rows, "
-            "so the result is NaN",
+            "the likelihood has no finite maximum, as the data are constant, collinear, heavily "
+            "tied or too few rows, so the result is NaN",
         ),
         (
             lost & (count > 0),
             "the likelihood is 0 where the search starts, so the result is NaN; "
             "rescale the data, or give the family an `_initial`",
         ),
-        (valid & ~attained, f"{unbounded}, as {d._limit}"),
-        (valid & attained & ~converged, "the estimate has not converged"),
+        *((valid & (limit == i), cause) for i, cause in enumerate(d._limits, 1)),
+        (valid & (limit == 0) & ~converged, "the estimate has not converged"),
     ):
         if flags.any():
             first = ", ".join(map(str, np.argwhere(flags)[0]))
@@ -189,7 +200,7 @@ def on_rows(kernel: Callable[..., T], table: Table, *members: Any) -> T:
     return place.trimmed(kernel(rows, *place.padded(members, batch, padded[0])), batch)
 
 
-@jax.jit(static_argnames="frozen")
+@jit(static_argnames="frozen")
 def _fitted(rows: Rows, template: Any, frozen: Frozen) -> tuple[Estimate, Array, Any]:
     found = template._estimate(rows, frozen)
     count = lax.stop_gradient(nan_unless(rows.ids_in_range(), found.weight))

@@ -16,6 +16,7 @@ from prmljax.core.flatten import Layout
 from prmljax.data.inputs import Arrays, Numbers, Shape, as_floats, batch_of, evaluate, is_traced
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.linalg.derivatives import gradient_and_hessian
+from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.convex import invert_gradient
 
 E = TypeVar("E", bound="ExponentialFamily")
@@ -123,7 +124,7 @@ class ExponentialFamily(Distribution):
         return self.with_natural_params(layout.unflatten(eta))
 
 
-@jax.jit
+@jit
 def _natural(d: ExponentialFamily) -> Arrays:
     eta = d.natural_params
     if not isinstance(eta, tuple):
@@ -131,24 +132,24 @@ def _natural(d: ExponentialFamily) -> Arrays:
     return tuple(jnp.asarray(part, dtype_of(d)) for part in eta)
 
 
-@jax.jit
+@jit
 def _own_normalizer(d: ExponentialFamily) -> Array:
     return d.log_normalizer(_natural(d))
 
 
-@jax.jit
+@jit
 def _normalizer_gradient(d: ExponentialFamily) -> Arrays:
     eta = tuple(broadcast_tuple(d, _natural(d), d.batch_shape))
     return jax.grad(lambda eta: nan_unless(d._valid(), d.log_normalizer(eta)).sum())(eta)
 
 
-@jax.jit
+@jit
 def _fisher_information(d: ExponentialFamily) -> Array:
     ok = d._valid()
     return nan_unless(trailing(ok, 2), d._masked(ok)._fisher())
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _rebuild(
     make: Callable[..., Distribution], d: ExponentialFamily, *values: Array
 ) -> tuple[Any, Array]:

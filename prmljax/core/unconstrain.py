@@ -12,6 +12,7 @@ from jax import Array
 from prmljax.core.batched import Batched, keywords_of
 from prmljax.data.inputs import Frozen, as_floats
 from prmljax.data.pytree import Pytree
+from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.special.bijections import IDENTITY, Bijection
 
 Raw = dict[str, Array]
@@ -82,6 +83,7 @@ class Constrain(Pytree):
     _others: tuple[Any, ...] = eqx.field(static=True)
     _structure: Any = eqx.field(static=True)
 
+    @broadcasting
     def __call__(self, raw: Raw) -> Any:
         leaves = [
             free[1].to_value(raw[free[0]]) if free else other if fixed is None else fixed
@@ -89,6 +91,7 @@ class Constrain(Pytree):
         ]
         return jax.tree.unflatten(self._structure, leaves)
 
+    @broadcasting
     def log_det_jacobian(self, raw: Raw) -> Array:
         """ln |det ∂(stored parameters)/∂raw|, summed over the batch.
 
@@ -100,6 +103,7 @@ class Constrain(Pytree):
         return jnp.asarray(sum(terms))
 
 
+@broadcasting
 def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain]:
     """Split a pytree into raw parameters, and a function that builds it from any such.
 

@@ -3,20 +3,21 @@
 import abc
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.batched import guarded
+from prmljax.core.batched import dtype_of, guarded
 from prmljax.core.density import at_value, read_value
 from prmljax.core.distribution import Distribution
 from prmljax.data import constraints
 from prmljax.data.inputs import Numbers, check
+from prmljax.data.pytree import fields_of, replace
 from prmljax.numerics.elementary import divide, epsilon, log1mexp, mask_invalid, nan_unless
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.members import elementwise
 from prmljax.numerics.reductions.padding import Placement
 from prmljax.numerics.solvers.implicit import implicit
@@ -79,12 +80,21 @@ class Univariate(Distribution):
         """The quantiles at 0 and at 1."""
         return self.support.low, self.support.high
 
+    @property
+    def _link_centre(self) -> Array:
+        """Of x, or of ln x or logit x for a family that can crowd an end closer than floats go."""
+        loc = None if self._loc_scale is None else fields_of(self)["loc"]
+        return jnp.zeros(self.batch_shape, dtype_of(self)) if loc is None else loc
+
+    def _at_origin(self) -> Self:
+        return self if self._loc_scale is None else replace(self, loc=0 * self._link_centre)
+
     def _link_cdf(self, t: Array) -> Array:
-        """The cdf of ln x or logit x, for families that can crowd an end closer than floats go."""
-        return self.cdf(t)
+        """The cdf of that variable less its centre, which keeps the digits of a narrow member."""
+        return self._at_origin().cdf(t)
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
-        return self._inverse_tails(p, q)
+        return self._at_origin()._inverse_tails(p, q)
 
     def _interval(self, tail: Array) -> tuple[Array, Array]:
         levels = jnp.stack([tail, 1 - tail])
@@ -219,7 +229,7 @@ def tail_residual(x: Array, d: Univariate, log_p: Array, log_q: Array) -> tuple[
     return miss(d._tails(x), log_p, log_q)
 
 
-@jax.jit
+@jit
 def _inverse_root(x: Array) -> Array:
     return 1 / jnp.sqrt(x)
 
@@ -229,7 +239,7 @@ def _checked(d: Univariate, x: Array, good: Array) -> tuple[Univariate, Array, A
     return mask_invalid(ok, d), nan_unless(ok & good, x), ok & good
 
 
-@jax.jit(static_argnames=("upper", "log"))
+@jit(static_argnames=("upper", "log"))
 def _tail(d: Univariate, x: Array, upper: bool, log: bool) -> Array:
     d, x, ok = _checked(d, x, ~jnp.isnan(x))
     tails = _masked_tails(d, x)
@@ -237,7 +247,7 @@ def _tail(d: Univariate, x: Array, upper: bool, log: bool) -> Array:
     return nan_unless(ok, tails.log_cdf() if log else tails.cdf())
 
 
-@jax.jit
+@jit
 def _quantile(d: Univariate, p: Array) -> Array:
     d, p, ok = _checked(d, p, constraints.unit_interval.contains(p))
     inner = jnp.where((p == 0) | (p == 1), 0.5, p)
@@ -246,7 +256,7 @@ def _quantile(d: Univariate, p: Array) -> Array:
     return nan_unless(ok, jnp.where(p == 0, low, jnp.where(p == 1, high, x)))
 
 
-@jax.jit
+@jit
 def _interval(d: Univariate, outside: Array) -> tuple[Array, Array]:
     d, outside, ok = _checked(d, outside, constraints.unit_interval.contains(outside))
     ends = d._interval(jnp.where(outside == 0, 0.25, outside / 2))

@@ -12,19 +12,20 @@ from prmljax.data.statistics import Events, Statistics
 from prmljax.data.table import Table
 from prmljax.data.verification import verify, verify_ids
 from prmljax.numerics.elementary import any_true
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.padding import Placement, floor_power, padded_size
 
 _NUMBERS = 2**21  # in the widest column of a full block
 _PER_STATISTIC = 8  # the fewest such numbers for each that a block's statistics hold
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _of_block(kind: type[Statistics], rows: Rows) -> tuple[Statistics, Array]:
     stats = kind.of(rows)
     return stats, ~any_true(~stats.is_finite())
 
 
-@jax.jit
+@jit
 def _merged(first: Statistics, second: Statistics) -> tuple[Statistics, Array]:
     stats = first.merged(second)
     return stats, ~any_true(~stats.is_finite())
@@ -45,7 +46,7 @@ class Accumulator:
             self.width = self.width // math.prod(table.batch_shape) * members
         self.rows = floor_power(max(_NUMBERS, _PER_STATISTIC * members * each) // self.width)
         """In a full block."""
-        self.length = 0
+        self.length, self.grouped = 0, table.ids is not None
         self.stats: Any = None
         self.finite: Any = True
 
@@ -72,7 +73,7 @@ class Accumulator:
         return self.place.trimmed(self.stats, self.batch_shape)
 
 
-@jax.jit(static_argnums=(0, 1))
+@jit(static_argnums=(0, 1))
 def _summed(kind: type[Statistics], events: Events, rows: Rows) -> tuple[Statistics, Array]:
     """The statistics of rows in their own shape, and whether they are finite."""
     if len(rows.columns[0]) == 0 or 0 in rows.batch_shape:

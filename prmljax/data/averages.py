@@ -12,7 +12,8 @@ from jax import Array
 from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import epsilon, share, trailing
 from prmljax.numerics.reductions.summation import Outer
-from prmljax.numerics.solvers.fixed_point import solve_fixed_point
+from prmljax.numerics.solvers.fixed_point import fixed_point, solve_fixed_point
+from prmljax.numerics.solvers.profile import Step, search_profile
 
 
 def along(weight: Array, x: Array) -> Array:
@@ -47,16 +48,23 @@ class Range(NamedTuple):
     def ends(self) -> tuple[Array, Array]:
         return jnp.log(self.least), jnp.log(self.scale) - 0.6 * math.log(epsilon(self.scale))
 
+    @property
+    def grid_ends(self) -> tuple[Array, Array]:
+        """The last point of a search, past which the likelihood is nearly linear; and the limit."""
+        return jnp.log(self.scale) + 2.5, self.ends[1]
+
     def moving(self, new: Array, old: Array) -> Array:
         """Above the scale a size matters ever less, and its root is ever less sharp."""
         slack = epsilon(new) ** 0.55 * jnp.maximum(1, jnp.exp(new) / self.scale)
         return abs(new - old) > jnp.minimum(slack, 0.3)
 
     def size(self, u: Array) -> tuple[Array, Array]:
-        """The size, which from the top goes on to the limit; and whether it is inside."""
+        """The size, which from the top goes on to the limit; and 1 at the top, 2 at the bottom."""
         low, high = self.ends
         top = u > high - 0.5
-        return jnp.where(top, self.scale / epsilon(u), jnp.exp(u)), ~top & (u > low + 0.5)
+        return jnp.where(top, self.scale / epsilon(u), jnp.exp(u)), jnp.where(
+            top, 1, 2 * (u <= low + 0.5).astype(jnp.int32)
+        )
 
 
 def falling_step(value: Array, slope: Array) -> Array:
@@ -73,25 +81,40 @@ def solve_score(
     start: Array,
     within: Range,
     table: tuple[Array, ...],
+    loss: Callable[..., Array] | None = None,
 ) -> tuple[Array, Array, Array]:
-    """The size at which a falling ratio of means is 1; whether it converged, and is inside.
+    """The size at which a falling ratio of means is 1, whether it converged, and its end.
 
-    The means are of `term(*columns, *table, size)`, and the ratio is `ratio(*means)`.
+    The means are of `term(*columns, *table, size)`, and the ratio is `ratio(*means)`. If there may
+    be several roots, give `loss(size, *means)`: the search then runs upwards from `start`.
     """
 
     def with_slopes(*at: Array) -> tuple:
         values, slopes = jax.jvp(partial(term, *at[:-1]), at[-1:], at[-1:])
         return *values, *slopes
 
-    def update(u: Array, params: tuple) -> Array:
+    def newton(u: Array, params: tuple) -> tuple[Array, tuple]:
         rows, within, table = params
         found = means(rows, with_slopes, *table, jnp.exp(u))[1]
         values, slopes = found[: len(found) // 2], found[len(found) // 2 :]
         miss = jax.jvp(lambda *m: jnp.log(ratio(*m)), values, slopes)
-        return (u + falling_step(*miss)).clip(*within.ends)
+        return (u + falling_step(*miss)).clip(*within.ends), values
 
-    within = jax.lax.stop_gradient(within)
-    start = jnp.nan_to_num(jnp.log(start)).clip(*within.ends)
-    u, converged = solve_fixed_point(update, within.moving, start, (rows, within, table))
-    size, inside = within.size(u)
-    return size, converged, inside
+    def update(u: Array, params: tuple) -> Array:
+        return newton(u, params)[0]
+
+    def step(u: Array, _: Any) -> Step:
+        new, values = newton(u, jax.lax.stop_gradient(params))
+        # A likelihood that grows as the size vanishes has no maximum there; it is a last resort.
+        value = jnp.where(u > within.ends[0] + 0.5, loss(jnp.exp(u), *values), 1e30)  # type: ignore[misc]
+        return Step(new, (), value, within.moving(new, u))
+
+    within, start = jax.lax.stop_gradient((within, start))
+    params, start = (rows, within, table), jnp.nan_to_num(jnp.log(start)).clip(*within.ends)
+    if loss is None:
+        u, converged = solve_fixed_point(update, within.moving, start, params)
+    else:
+        best = search_profile(step, (), (start, *within.grid_ends))
+        u, converged = fixed_point(update, best.position, params), best.converged
+    size, end = within.size(u)
+    return size, converged, end

@@ -13,6 +13,7 @@ from jax import Array
 
 from prmljax.data.pytree import Pytree
 from prmljax.numerics.linalg.matrices import all_entries, cholesky, identity_like
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.members import map_members
 from prmljax.numerics.special import bijections
 from prmljax.numerics.special.bijections import Bijection
@@ -34,6 +35,10 @@ class Constraint(Pytree):
     def _fits(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape can hold elements at all."""
         return len(shape) >= self.ndim and 0 not in shape[len(shape) - self.ndim :]
+
+    def _snapped(self, x: Any, eps: float) -> Any:
+        """`x`, moved into the set where it misses only by the rounding `eps` of a narrow type."""
+        return x
 
     @abc.abstractmethod
     def contains(self, x: Any) -> Any:
@@ -119,6 +124,9 @@ class Each(Constraint):
     def contains(self, x: Any) -> Any:
         return self.base.contains(x).all(tuple(range(-self.axes, 0)))
 
+    def _snapped(self, x: Any, eps: float) -> Any:
+        return self.base._snapped(x, eps)
+
     def _inner_point(self, x: Array) -> Array:
         return self.base._inner_point(x)
 
@@ -142,6 +150,10 @@ class _Simplex(_Vectors):
 
     def __str__(self) -> str:
         return "a non-negative vector that sums to 1"
+
+    def _snapped(self, x: Any, eps: float) -> Any:
+        total = x.sum(-1, keepdims=True)
+        return x / x.__array_namespace__().where(abs(total - 1) <= 4 * eps, total, 1)
 
 
 class _Logits(_Vectors):
@@ -206,7 +218,7 @@ class _PositiveDefinite(_Matrices):
     _bijection = bijections.DEFINITE
 
     @staticmethod
-    @jax.jit
+    @jit
     def _holds(x: Array) -> Array:
         # A pivot that fails spreads its NaN to the last one.
         return is_symmetric(x) & jnp.isfinite(cholesky(x)[..., -1, -1])
@@ -214,12 +226,17 @@ class _PositiveDefinite(_Matrices):
     def __str__(self) -> str:
         return "a symmetric, positive definite matrix"
 
+    def _snapped(self, x: Any, eps: float) -> Any:
+        own = abs(x.diagonal(0, -2, -1)) ** 0.5
+        near = abs(x - x.mT) <= 4 * eps * own[..., None] * own[..., None, :]
+        return x.__array_namespace__().where(near, (x + x.mT) / 2, x)
+
 
 class _LowerCholesky(_Matrices):
     _bijection = bijections.FACTOR
 
     @staticmethod
-    @jax.jit
+    @jit
     def _holds(x: Array) -> Array:
         def placed(below: Array, above: Array, _row: Array, _column: Array, same: Any) -> Array:
             return jnp.isfinite(below) & jnp.where(same, below > 0, above == 0)

@@ -19,6 +19,7 @@ from jax.core import Tracer
 
 from prmljax.data.columns import to_numpy
 from prmljax.data.constraints import Constraint
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.padding import stored, stored_all
 
 Numbers = Any
@@ -33,8 +34,27 @@ T = TypeVar("T")
 OMIT_HINT = "; pass missing='omit' to skip such rows"
 
 
+def spans_hosts(*values: Any) -> bool:
+    """Whether some of the arrays are concrete, but in part out of this process's reach."""
+    leaves = jax.tree.leaves(values) if jax.distributed.is_initialized() else ()
+    arrays = (x for x in leaves if isinstance(x, Array) and not isinstance(x, Tracer))
+    return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
+
+
 def is_traced(*values: Any) -> bool:
-    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(values))))
+    """Whether the values cannot be read here: they are traced, or they span hosts."""
+    kinds = set(map(type, jax.tree.leaves(values)))
+    return any(issubclass(kind, Tracer) for kind in kinds) or spans_hosts(values)
+
+
+def require_concrete(what: str, value: Any) -> None:
+    if spans_hosts(value):
+        raise ValueError(
+            f"cannot {what} arrays that span hosts; first gather them, on every host, with "
+            "`jax.experimental.multihost_utils.process_allgather(obj, tiled=True)`"
+        )
+    if is_traced(value):
+        raise TypeError(f"cannot {what} a traced object; return it from jit, vmap or grad first")
 
 
 def evaluate(f: Callable[..., T], *args: Any) -> T:
@@ -156,6 +176,16 @@ def check(name: str, x: Any, constraint: Constraint, given: Numbers = None) -> N
                 require(name, constraint, ok, given, f", which {x.dtype} cannot hold" * int(lost))
 
 
+def snapped(given: Numbers, x: Any, constraint: Constraint) -> Any:
+    """`x`, a wider copy of what was `given`, with the tolerance of that one's own dtype."""
+    dtype = given.dtype if constraint.ndim and isinstance(given, Array | np.ndarray) else x.dtype
+    if dtype in (np.float16, jnp.bfloat16) and constraint._fits(x.shape):
+        return constraint._snapped(
+            x if is_traced(x) else np.asarray(x), float(jnp.finfo(dtype).eps)
+        )
+    return x
+
+
 def common_shape(**shapes: Shape) -> Shape:
     distinct = set(shapes.values()) - {()}
     if len(distinct) < 2:
@@ -170,13 +200,22 @@ def common_shape(**shapes: Shape) -> Shape:
 def parameters(*dtypes: np.dtype, **given: tuple[Numbers, Constraint]) -> list[Array]:
     """Convert, check and broadcast a constructor's arguments, each to (*batch, *its event)."""
     arrays = as_floats({name: value for name, (value, _) in given.items()}, *dtypes)
+    arrays = [snapped(v, x, rule) for (v, rule), x in zip(given.values(), arrays, strict=True)]
     batches = {}
     for (name, (value, constraint)), array in zip(given.items(), arrays, strict=True):
         check(name, array, constraint, value)
         batches[name] = array.shape[: array.ndim - constraint.ndim]
     batch = common_shape(**batches)
     pairs = zip(arrays, batches.values(), strict=True)
-    return stored_all(*((x, batch + x.shape[len(own) :], x.dtype) for x, own in pairs))
+    wanted = [(x, batch + x.shape[len(own) :], x.dtype) for x, own in pairs]
+    if spans_hosts(arrays):  # the results of one program all do, so they can be gathered alike
+        return _broadcast(arrays, tuple(shape for _, shape, _ in wanted))
+    return stored_all(*wanted)
+
+
+@jit(static_argnums=1)
+def _broadcast(arrays: list, shapes: tuple[Shape, ...]) -> list[Array]:
+    return [jnp.array(jnp.broadcast_to(x, shape)) for x, shape in zip(arrays, shapes, strict=True)]
 
 
 def exactly_one(**alternatives: Numbers) -> tuple[str, Numbers]:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import any_true, epsilon, share, trailing
 from prmljax.numerics.linalg.matrices import diagonal, outer, symmetric
+from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.reductions.summation import Outer
 
@@ -98,5 +99,6 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
 
 
 @moments.defjvp
+@broadcasting
 def _moments_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
     return moments(*primals), jax.jvp(centred_moments, primals, tangents)[1]

@@ -5,6 +5,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import numpy as np
 
 if TYPE_CHECKING:  # Equinox's own would have a checker refuse a number for a field of arrays
 
@@ -42,6 +43,21 @@ class Pytree(Module):
 
         def __eq__(self, other: object) -> bool:
             return self is other
+
+    def _shown(self) -> dict[str, Any]:
+        return {name: x for name, x in fields_of(self).items() if name[0] != "_"}
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={_show(x)}" for name, x in self._shown().items())
+        return f"{type(self).__name__}({listed})"
+
+
+def _show(x: Any) -> str:
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array | np.ndarray):
+        return repr(x)
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        return f"<{x.dtype}{list(x.shape)} on several hosts>"
+    return np.array2string(np.asarray(x), threshold=6, edgeitems=2, separator=", ")
 
 
 def field_names(cls: Any) -> tuple[str, ...]:

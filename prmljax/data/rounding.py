@@ -14,23 +14,23 @@ _SAMPLED = 4096  # rows that are looked at
 def is_rounded(table: Table) -> bool:
     """Whether the cast can change the first column, and this process can tell."""
     exact = np.can_cast(table.columns[0].dtype, table.dtype) or table.columns[0].itemsize < 4
-    return not (exact or is_traced(table.arrays) or table.spans_hosts())
+    return not (exact or is_traced(table.arrays))
 
 
-def warn_if_rounded(table: Table, narrow: Any = None) -> None:
-    """Warn if the cast loses the spread of the first column.
+def warn_if_rounded(table: Table, narrow: Any = None) -> bool:
+    """Warn if the cast loses the spread of the first column, and say whether it does.
 
     `narrow` marks the members where it may. Without it, evenly spaced rows are looked at.
     """
     if not is_rounded(table) or is_traced(narrow) or not len(table):
-        return
+        return False
     shape = (table.num_groups or 1, math.prod(table.columns[0].shape[1:]))
     if narrow is None:
         step, narrow = -(-len(table) // _SAMPLED), np.ones(shape, bool)
         table = table.map(lambda x: np.asarray(x)[::step])
     marked = np.asarray(narrow).reshape(shape)
     if not marked.any():
-        return
+        return False
     pieces = zip(*(_marked_entries(part, marked) for part in table.slices()), strict=True)
     members, exact, rounded = map(np.concatenate, pieces)
     _, first, member = np.unique(members, True, True)
@@ -39,12 +39,13 @@ def warn_if_rounded(table: Table, narrow: Any = None) -> None:
     lost = np.bincount(member, (exact - rounded) ** 2) > 1e-4 * scatter
     lost &= scatter > size * (1e-14 * exact[first]) ** 2
     # Among many small groups, a few have two or three close values by chance.
-    if (lost & (size >= 5)).any() or lost.sum() > 0.01 * marked.size:
+    if due := bool((lost & (size >= 5)).any() or lost.sum() > 0.01 * marked.size):
         warn(
             f"{table.schema.columns[0][0]} loses its spread when cast to {table.dtype}: values "
             f"near {exact[first][lost][0]:.9g} differ by little more than their rounding. "
             "Subtract an offset first, or turn on jax_enable_x64."
         )
+    return due
 
 
 def _marked_entries(table: Table, marked: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -24,6 +25,7 @@ from prmljax.data.inputs import (
     is_traced,
     omits,
     require,
+    snapped,
 )
 from prmljax.data.pytree import replace
 from prmljax.data.rows import Rows, Schema
@@ -127,6 +129,9 @@ class Table:
         raw = [*columns, weights][: len(names)]
         given = list(map(as_array, names, raw))
         dtype = float_dtype(zip(raw, given, strict=True), *dtypes)
+        for i, (_, rule) in enumerate(schema.columns):
+            if rule.ndim and given[i].dtype in (np.float16, jnp.bfloat16):
+                given[i] = snapped(given[i], cast(given[i], dtype), rule)
         if given[0].shape == (0,):
             given[0] = given[0].reshape(0, *event)
         shape = given[0].shape
@@ -186,12 +191,6 @@ class Table:
         step, host = max(_CHECKED // self.width, 1), self.map(np.asarray)
         for start in range(0, len(self), step):
             yield host.map(lambda x, start=start: x[start : start + step])
-
-    def spans_hosts(self) -> bool:
-        """Whether some of the rows are concrete, but out of this process's reach."""
-        leaves = jax.tree.leaves(self.arrays)
-        arrays = [x for x in leaves if isinstance(x, Array) and not is_traced(x)]
-        return not all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
 
     def rows(self) -> Rows:
         """All the rows in their own shape, as a traced or sharded call needs them."""

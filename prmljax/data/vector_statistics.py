@@ -71,7 +71,7 @@ class MultinomialCounts(Statistics):
         return replace(both, log_likelihood=both.log_likelihood.plus(-loss))
 
 
-def pooling_scatter(gap: Array, weight: Array, other_weight: Array) -> Array:
+def _pooling_scatter(gap: Array, weight: Array, other_weight: Array) -> Array:
     """The scatter that two means `gap` apart add when their data are pooled."""
     return outer(gap) * trailing(weight * share(other_weight, weight + other_weight), 2)
 
@@ -90,7 +90,7 @@ class VectorMoments(Statistics):
 
     def merged(self, other: Self) -> Self:
         n, m = self.count.value, other.count.value
-        between = pooling_scatter(other.mean.minus(self.mean), n, m)
+        between = _pooling_scatter(other.mean.minus(self.mean), n, m)
         mean = pooled_mean(self.mean, n[..., None], other.mean, m[..., None])
         scatter = self.scatter.plus(other.scatter).plus(between)
         return type(self)(self.count.plus(other.count), mean, scatter)

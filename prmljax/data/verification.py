@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.data.constraints import Each
-from prmljax.data.inputs import cast, is_traced, require
+from prmljax.data.inputs import cast, is_traced, require, spans_hosts
 from prmljax.data.table import ENCODE_HINT, Table
 from prmljax.numerics.reductions.padding import Placement
 
@@ -81,7 +81,7 @@ def verify(table: Table, finite: Array | bool, single: bool = False) -> None:
     """
     if not is_traced(finite) and finite:
         return
-    if table.spans_hosts():
+    if spans_hosts(table.arrays):
         if is_traced(finite):
             return
         raise ValueError(

@@ -55,7 +55,8 @@ def frequencies(table: Table) -> Any:
         rows = table.rows()
         columns, weights = rows.columns, rows.weights
         skip = table.schema.skipped(columns, weights, table.omit)
-        weights = jnp.where(skip, 0, jnp.ones((), table.dtype) if weights is None else weights)
+        weights = jnp.ones((), table.dtype) if weights is None else weights
+        weights = jnp.where(skip & (weights != 0), 0, weights)  # a 0 keeps its derivative
         return weights if weights.ndim else jnp.full(len(table), weights)
     parts = []
     for part in table.slices():
@@ -77,7 +78,7 @@ def checked_frequencies(table: Table, axis: int = 0) -> Any:
 def imputed(x: Any, weights: Array) -> tuple[Any, Array]:
     """A row of weight 0 may hold anything, so it gets the values of a row that counts.
 
-    A bad weight becomes NaN.
+    A bad weight becomes NaN, and one of 0 has no derivative.
     """
     # Not `argmax`, which a CPU does not vectorise.
     numbers = trailing(jnp.arange(len(weights), dtype=jnp.int32), weights.ndim - 1)
@@ -91,4 +92,5 @@ def imputed(x: Any, weights: Array) -> tuple[Any, Array]:
             stand_in = take_rows(part, counted)
         return jnp.where(trailing(weights == 0, event), stand_in, part)
 
-    return jax.tree.map(clean, x), nan_unless(nonnegative.contains(weights), weights)
+    checked = nan_unless(nonnegative.contains(weights), jnp.where(weights == 0, 0, weights))
+    return jax.tree.map(clean, x), checked

@@ -18,7 +18,9 @@ from jax import Array, lax
 from prmljax.core.batched import astype, dtype_of, each_member
 from prmljax.core.univariate import Univariate
 from prmljax.data.inputs import common_shape
+from prmljax.data.pytree import replace
 from prmljax.numerics.elementary import by_precision, nan_unless, trailing
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.members import map_members
 from prmljax.numerics.special.tails import normal_tails
 
@@ -65,7 +67,9 @@ def _chances(cdfs: Callable[[Array], Array], cuts: Array) -> Array:
     @jax.checkpoint
     def piece(state: tuple[Array, Array], ends: tuple[Array, Array]) -> tuple[tuple, None]:
         total, first = state
-        inner = cdfs(ends[0] + (ends[1] - ends[0]) * trailing(nodes[1:], cuts.ndim - 1))
+        # From the nearer end, which may be a narrow member's, and far smaller than the other.
+        t, width = trailing(nodes[1:], cuts.ndim - 1), ends[1] - ends[0]
+        inner = cdfs(jnp.where(t < 0.5, ends[0] + width * t, ends[1] - width * (1 - t)))
         values = jnp.concatenate([first[None], inner])
         rise = (trailing(rule, first.ndim) * (values - first)).sum(1)
         return (total + (_others_product(values) * rise).sum(0), values[-1]), None
@@ -74,6 +78,8 @@ def _chances(cdfs: Callable[[Array], Array], cuts: Array) -> Array:
     first = cdfs(cuts[0])
     (total, last), _ = lax.scan(piece, (jnp.zeros_like(first), first), (cuts[:-1], cuts[1:]))
     total += (1 - last) * _others_product(last)
+    # Members that are narrower than the floats are apart lose mass between the nodes.
+    total = nan_unless(abs(total.sum(-1, keepdims=True) - 1) < 0.01, total)
     return total + lax.stop_gradient(total.clip(0, 1) - total)
 
 
@@ -86,24 +92,36 @@ def _require_continuous(name: str, d: Any) -> None:
         raise TypeError(f"{name} must be a continuous distribution on a line, not a {kind}")
 
 
-@jax.jit
+@jit
 def _greater(p: Univariate, q: Univariate) -> Array:
     shape = common_shape(p=p.batch_shape, q=q.batch_shape)
     ok, like = p._valid() & q._valid(), jnp.zeros(shape, dtype_of(p))
     pair = [d.broadcast_to(shape)._masked(ok) for d in (p, q)]
     if type(p) is type(q) and all(x.shape == shape for x in jax.tree.leaves(pair)):
         return _best(jax.tree.map(lambda *x: jnp.stack(x, -1), *pair))[..., 0]
+    if all(d._loc_scale is not None for d in pair):
+        narrower = jnp.less(*(jnp.asarray(d._loc_scale) for d in pair))
+        origin = lax.stop_gradient(jnp.where(narrower, pair[0]._link_centre, pair[1]._link_centre))
+        pair = [replace(d, loc=d._link_centre - origin) for d in pair]
     cuts = jnp.concatenate([_cuts(lax.stop_gradient(d)._inverse_tails, like) for d in pair])
     return nan_unless(ok, _chances(lambda x: jnp.stack([d.cdf(x) for d in pair], -1), cuts)[..., 0])
 
 
-@jax.jit
+@jit
 def _best(d: Univariate) -> Array:
     ok = d._valid().all(-1, keepdims=True)
     d = d._masked(ok)
     cuts = _cuts(lax.stop_gradient(d)._link_quantile, jnp.zeros(d.batch_shape, dtype_of(d)))
+    # From the member whose least value is greatest. Any other that matters is as wide as it is far.
+    centre = d._link_centre
+    least = lax.stop_gradient(centre + cuts[0])
+    origin = jnp.where(least == least.max(-1, keepdims=True), centre, -jnp.inf).max(
+        -1, keepdims=True
+    )
+    centre -= lax.stop_gradient(origin)
+    cuts += lax.stop_gradient(centre)
     cuts = jnp.moveaxis(cuts, -1, 0).reshape(len(cuts) * d.batch_shape[-1], *d.batch_shape[:-1])
-    return nan_unless(ok, _chances(lambda t: d._link_cdf(t[..., None]), cuts))
+    return nan_unless(ok, _chances(lambda t: d._link_cdf(t[..., None] - centre), cuts))
 
 
 def prob_greater(p: Univariate, q: Univariate) -> Array:

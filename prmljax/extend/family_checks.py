@@ -19,6 +19,7 @@ from prmljax.data.constraints import Constraint, Interval
 from prmljax.data.inputs import warn
 from prmljax.extend.integrals import Nodes, over_arrays, over_integers, over_interval
 from prmljax.extend.rules import Rules, demand, demand_close, demand_saved
+from prmljax.numerics.modes import broadcasting, jit
 
 _DRAWS, _MEMBERS, _PROBES = 2**16, 4, 64
 _SIGMAS = 6
@@ -29,6 +30,7 @@ _SUPPORT = "draws lie in the support"
 _SAMPLER = "the sampler follows the density"
 
 
+@broadcasting
 def check_family(d: Distribution, *, key: Array | None = None) -> None:
     """Raise an `AssertionError` that names each rule that `d` breaks.
 
@@ -192,7 +194,7 @@ def _check_summaries(rules: Rules, d: Any, nodes: Nodes) -> None:
         demand_close("the cdf at a quantile", levels.clip(low, high), levels, atol=1e-4)
 
 
-@jax.jit
+@jit
 def _scores(d: Distribution, x: Any) -> Array:
     """For each value, the gradient of its log density in the raw parameters."""
     raw, constrain = unconstrain(d)
@@ -200,7 +202,7 @@ def _scores(d: Distribution, x: Any) -> Array:
     return jnp.concatenate([g.reshape(len(g), -1) for g in each.values()], 1)
 
 
-@jax.jit
+@jit
 def _batch_and_members(d: Distribution, x: Any) -> tuple[Array, Array]:
     """The densities of three nearby members, as a batch and one by one."""
     raw, constrain = unconstrain(d)

@@ -14,6 +14,7 @@ from jax import Array
 
 from prmljax.data.constraints import Interval
 from prmljax.numerics.elementary import trailing
+from prmljax.numerics.modes import jit
 from prmljax.numerics.special.bijections import IDENTITY, Bijection, between
 
 _POINTS = 2**14  # in each call, so that the density compiles once
@@ -43,7 +44,7 @@ class Nodes(NamedTuple):
         return mean, self.error(values - mean) / total
 
 
-@jax.jit(static_argnums=(0, 1))
+@jit(static_argnums=(0, 1))
 def _mapped(f: LogDensity, maps: tuple[Bijection, ...], subject: Any, raw: list[Array]) -> tuple:
     parts = [bijection.to_value(r) for bijection, r in zip(maps, raw, strict=True)]
     slopes = (m.log_slopes(r).reshape(len(r), -1).sum(1) for m, r in zip(maps, raw, strict=True))

@@ -12,11 +12,13 @@ from prmljax.core.batched import astype, dtype_of
 from prmljax.data.inputs import Numbers, as_array
 from prmljax.extend.integrals import over_integers, over_interval
 from prmljax.extend.rules import Rules, demand, demand_close, demand_saved
+from prmljax.numerics.modes import broadcasting
 from prmljax.streaming.stream import stream
 
 _RTOL = 1e-4
 
 
+@broadcasting
 def check_model(model: ConjugateModel, x: Numbers, **columns: Numbers) -> None:
     """Raise an `AssertionError` that names each rule that `model` breaks on these rows.
 

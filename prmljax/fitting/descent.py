@@ -1,6 +1,7 @@
 """One compiled loop for any Optax optimiser, with implicit derivatives at its solution."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import optax
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
+from prmljax.core.convergence import Cause, Diagnosis
 from prmljax.core.iteration import Progress, check_steps
 from prmljax.core.result import Result
 from prmljax.numerics.elementary import epsilon
@@ -27,6 +29,8 @@ class Problem(NamedTuple):
     """At a point, the distance over which each parameter matters."""
     estimate: Callable[[Any, Array], Array] | None = None
     """A random estimate of the loss at (parameters, step), to follow instead."""
+    probes: Callable[[Any], Any] | None = None
+    """At a point, long moves on a first axis, in opposite pairs. Each must raise the loss."""
 
 
 class _State(NamedTuple):
@@ -140,7 +144,32 @@ def _loop(problem: Problem, start: Any, optimizer: Any, steps: int, progress: bo
     if estimate is not None:
         gradient = optax.tree.mul(jax.grad(problem.loss)(s.params), problem.units(s.params))
         converged = s.healthy & (_largest(gradient) <= _MINIBATCH_SLOPE)
-    return s.params, converged, s.steps.clip(0), history[1:]
+    cause = jnp.where(
+        s.steps >= steps, Cause.STEPS if estimate is None else Cause.NOISE, Cause.STALL
+    )
+    cause = jnp.where(converged, Cause.NONE, jnp.where(s.healthy, cause, Cause.NAN))
+    return s.params, s.loss, cause.astype(jnp.int32), s.steps.clip(0), history[1:]
+
+
+def _probed(problem: Problem, start: Any, params: Any) -> tuple[Array, Array]:
+    """A gradient also dies out on the way to a limit, and where a parameter has no effect."""
+    moves = problem.probes(params)  # type: ignore[misc]
+    moves = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), moves)
+    losses = lax.map(lambda move: problem.loss(optax.tree.add(params, move)), moves)
+    rise, noise = losses[1:] - losses[0], 8 * epsilon(losses) * abs(losses[0])
+    rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
+    # Of the moves that cost nothing, one whose opposite costs something tells most.
+    opposite = rise.reshape(-1, 2)[:, ::-1].ravel()
+    travelled = sum(
+        (m[1:] * (x - x0)).reshape(len(rise), -1).sum(1)
+        for m, x, x0 in zip(*map(jax.tree.leaves, (moves, params, start)), strict=True)
+    )
+    telling = (opposite > noise) | (travelled > 1)
+    which = jnp.where(rise <= noise, 1 + telling.astype(jnp.int32), 0).argmax()
+    cause = jnp.where(telling[which], Cause.LIMIT, Cause.FLAT)
+    return jnp.where(rise[which] <= noise, cause, Cause.NONE).astype(jnp.int32), which.astype(
+        jnp.int32
+    )
 
 
 def descend(
@@ -149,8 +178,12 @@ def descend(
     optimizer: optax.GradientTransformation | None,
     steps: int,
     progress: bool,
-) -> Result:
-    """Minimise by `optimizer`, or by L-BFGS. An exact loss ends the loop once nothing changes."""
+    shifts: Any = None,
+) -> tuple[Result, Diagnosis]:
+    """Minimise by `optimizer`, or by L-BFGS. An exact loss ends the loop once nothing changes.
+
+    With `shifts`, on a first axis, it runs from the start plus each of them, and keeps the best.
+    """
     check_steps(steps)
     if not jax.tree.leaves(start):
         raise ValueError("there is no free parameter: each is frozen, or is not a float")
@@ -160,7 +193,22 @@ def descend(
 
     def solve(start: Any) -> tuple:
         with jax.numpy_dtype_promotion("standard"):  # which Optax relies on
-            return _loop(problem, start, optimizer, steps, progress)
+            if shifts is None:
+                found, _, cause, *report = _loop(problem, start, optimizer, steps, progress)
+            else:
+                starts = jax.tree.map(jnp.add, start, shifts)
+                runs = lax.map(lambda x: _loop(problem, x, optimizer, steps, progress), starts)
+                # One that has not converged must be better by more than its rounding.
+                margin = 256 * epsilon(runs[1]) * (1 + abs(runs[1]))
+                losses = jnp.where(runs[2] > 0, runs[1] + margin, runs[1])
+                best = jnp.nan_to_num(losses, nan=jnp.inf).argmin()
+                found, _, cause, *report = jax.tree.map(lambda x: x[best], runs)
+                start = jax.tree.map(lambda x: x[0], starts)
+            which = jnp.int32(0)
+            if problem.probes is not None:
+                probe = partial(_probed, problem, start, found)
+                cause, which = lax.cond(cause == Cause.NONE, probe, lambda: (cause, which))
+            return found, cause, which, *report
 
     def by_conjugate_gradients(hessian: Callable[[Any], Any], b: Any) -> Any:
         return cg(hessian, b, tol=8 * epsilon(jax.tree.leaves(b)[0]))[0]
@@ -172,6 +220,7 @@ def descend(
     def residual(x: Any, arrays: Any) -> tuple[Any, None]:
         return eqx.combine(arrays, code[1])(x), None
 
-    found, *report = eqx.combine(lax.stop_gradient(arrays[0]), code[0])(lax.stop_gradient(start))
+    loop = eqx.combine(lax.stop_gradient(arrays[0]), code[0])
+    found, cause, which, *report = loop(lax.stop_gradient(start))
     params = implicit(residual, found, (arrays[1],), matrix_free(by_conjugate_gradients))
-    return Result(params, problem.loss(params), *report)
+    return Result(params, problem.loss(params), cause == 0, *report), Diagnosis(cause, which)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import Batched
+from prmljax.core.convergence import Diagnosis, concluded
 from prmljax.core.density import read_rows, value_of
 from prmljax.core.distribution import Distribution
 from prmljax.core.exponential_family import ExponentialFamily, flat_natural, layout_of
@@ -18,8 +19,11 @@ from prmljax.core.unconstrain import Leaf, Raw, leaves_of, unconstrain
 from prmljax.data.inputs import Numbers, check_key
 from prmljax.data.pytree import replace
 from prmljax.data.weighted import Weighted
+from prmljax.fitting.directions import probes
+from prmljax.fitting.robbins_monro import PowerSchedule
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.linalg.matrices import cholesky, diagonal, solve_gram
+from prmljax.numerics.modes import solver
 
 if TYPE_CHECKING:  # Optax, and the descent that is built on it, are imported on first use
     from optax import GradientTransformation
@@ -40,7 +44,8 @@ def fit(
     frozen: Sequence[str],
     progress: bool,
     estimate: Callable[[Any, Array], Array] | None = None,
-) -> Result:
+    shifts: Raw | None = None,
+) -> tuple[Result, Diagnosis]:
     """`descend` in the unconstrained space of `init`."""
     from prmljax.fitting.descent import Problem, descend
 
@@ -53,9 +58,12 @@ def fit(
         return {leaf.path: _unit(leaf) * jnp.ones_like(raw[leaf.path]) for leaf in leaves}
 
     noisy = None if estimate is None else lambda raw, step: estimate(constrain(raw), step)
-    problem = Problem(lambda raw: loss(constrain(raw)), units, noisy)
-    result = descend(problem, start, optimizer, steps, progress)
-    return replace(result, value=constrain(result.value))
+    leaves = leaves_of(init, frozen)
+    moves, some = probes(leaves, start, units(start)) if start else (("",), None)
+    probe = None if some is None else lambda raw: probes(leaves, raw, units(raw))[1]
+    problem = Problem(lambda raw: loss(constrain(raw)), units, noisy, probe)
+    result, diagnosis = descend(problem, start, optimizer, steps, progress, shifts)
+    return replace(result, value=constrain(result.value)), diagnosis._replace(moves=moves)
 
 
 @cache
@@ -73,6 +81,7 @@ def _with_array_floats(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, tree)
 
 
+@solver
 def minimize(
     loss: Callable[[Any], Array],
     init: Any,
@@ -96,13 +105,14 @@ def minimize(
     >>> bool(result.converged), round(float(result.value.concentration), 2)
     (True, 3.0)
     """
-    return _compiled_fit(loss, _with_array_floats(init), optimizer, steps, frozen, progress)
+    found = _compiled_fit(loss, _with_array_floats(init), optimizer, steps, frozen, progress)
+    return concluded("minimize", *found)
 
 
 @eqx.filter_jit
 def _likelihood_fit(
     init: Distribution, rows: Weighted, batch_size: int | None, key: Any, *settings: Any
-) -> Result:
+) -> tuple[Result, Diagnosis]:
     def mean_loss(d: Distribution, x: Any, weights: Array) -> Array:
         log_prob = d.log_prob(x)
         shares = trailing(weights, log_prob.ndim - weights.ndim)
@@ -122,6 +132,7 @@ def _likelihood_fit(
     return fit(lambda d: mean_loss(d, x, weights), init, optimizer, steps, frozen, progress, noisy)
 
 
+@solver
 def maximum_likelihood(
     init: Distribution,
     x: Numbers,
@@ -153,15 +164,14 @@ def maximum_likelihood(
         check_key(key)
     init, table, frequencies = read_rows(_with_array_floats(init), x, weights, missing)
     settings = optimizer, steps, frozen, progress
-    return _likelihood_fit(
-        init, Weighted.of(table, frequencies, init, key), batch_size, key, *settings
-    )
+    rows = Weighted.of(table, frequencies, init, key)
+    return concluded("maximum_likelihood", *_likelihood_fit(init, rows, batch_size, key, *settings))
 
 
 @eqx.filter_jit
 def _natural_descent(
     loss: Callable[[Any], Array], init: ExponentialFamily, rate: Any, steps: int, progress: bool
-) -> Result:
+) -> tuple[Result, Diagnosis]:
     import optax
 
     from prmljax.fitting.descent import Problem, descend
@@ -175,12 +185,26 @@ def _natural_descent(
     def precondition(gradient: Array, eta: Any) -> Array:
         return solve_gram(cholesky(member(eta).fisher_information()), gradient)
 
-    optimizer = optax.chain(optax.stateless(precondition), optax.sgd(rate))
-    problem = Problem(lambda eta: loss(member(eta)), units)
-    result = descend(problem, flat_natural(init), optimizer, steps, progress)
-    return replace(result, value=member(result.value))
+    def probes(eta: Array) -> Array:
+        """The unit is the Fisher information's, in which a limit is never far."""
+        steps = jnp.diag(0.3 * units(eta).ravel())
+        return jnp.stack([steps, -steps], 1).reshape(-1, *eta.shape)
+
+    # Optax counts its steps from 0, and a `PowerSchedule` from 1.
+    sizes = (lambda count: rate(count + 1)) if isinstance(rate, PowerSchedule) else rate
+    optimizer, start = (
+        optax.chain(optax.stateless(precondition), optax.sgd(sizes)),
+        flat_natural(init),
+    )
+    problem = Problem(
+        lambda eta: loss(member(eta)), units, None, probes if start.size <= 64 else None
+    )
+    result, diagnosis = descend(problem, start, optimizer, steps, progress)
+    moves = tuple(f"η[{i}] {way}" for i in range(start.size) for way in ("grows", "falls"))
+    return replace(result, value=member(result.value)), diagnosis._replace(moves=moves)
 
 
+@solver
 def natural_gradient(
     loss: Callable[[Any], Array],
     init: ExponentialFamily,
@@ -191,7 +215,8 @@ def natural_gradient(
 ) -> Result:
     """Descend `loss(d)` by η ← η − `learning_rate` × F⁻¹ ∇loss, with F the Fisher information.
 
-    `learning_rate` is a number or an Optax schedule. A step out of the family ends the loop.
+    `learning_rate` is a number, a `PowerSchedule` or an Optax schedule.
+    A step out of the family ends the loop.
 
     >>> loss = lambda d: pj.kl_divergence(d, pj.Gamma(3.0, 2.0))
     >>> result = pj.natural_gradient(loss, pj.Gamma(1.0, 1.0), learning_rate=1.0, steps=1)
@@ -201,4 +226,4 @@ def natural_gradient(
     if not isinstance(init, ExponentialFamily):
         raise TypeError(f"{type(init).__name__} is not an exponential family")
     init, rate = _with_array_floats((init, learning_rate))
-    return _natural_descent(loss, init, rate, steps, progress)
+    return concluded("natural_gradient", *_natural_descent(loss, init, rate, steps, progress))

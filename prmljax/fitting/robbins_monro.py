@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import Batched, dtype_of, parameter
+from prmljax.core.convergence import Cause, Diagnosis, concluded
 from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
 from prmljax.data.constraints import Interval, nonnegative, positive, real
 from prmljax.data.inputs import Numbers, Shape, as_array, as_floats, is_traced, require
 from prmljax.numerics.elementary import nan_unless, tree_where
+from prmljax.numerics.modes import solver
 from prmljax.numerics.reductions.compensated import Total
 
 
@@ -58,14 +60,14 @@ def _is_list(x: Any) -> bool:
 
 
 @eqx.filter_jit
-def _iterate(
+def approximate_root(
     observe: Callable[[Any, Any], Any],
     init: Any,
     xs: Any,
     schedule: Callable[[Array], Array],
     average: bool,
     progress: bool,
-) -> Result:
+) -> tuple[Result, Diagnosis]:
     start, structure = jax.tree.flatten(init)
     count = len(jax.tree.leaves(xs)[0])
     bar = Progress(count)
@@ -93,7 +95,7 @@ def _iterate(
         late = jnp.where(n > count // 2, 1 / (order - count // 2), 0)
         mean, residual = (
             towards(mean, [t.value for t in theta], 1 / order),
-            towards(residual, z, late),
+            towards(residual, [*z, *map(abs, z)], late),
         )
         good = (taken == n - 1) & jnp.stack([jnp.isfinite(t.value).all() for t in theta]).all()
         if progress:
@@ -102,14 +104,29 @@ def _iterate(
         return state, jax.tree.map(lambda x: jnp.where(good, x, jnp.nan), whole(state[average]))
 
     first = [Total.of(x) for x in start]
-    state = first, first, [Total.of(jnp.zeros_like(x)) for x in start], jnp.int32(0)
+    state = first, first, [Total.of(jnp.zeros_like(x)) for x in start * 2], jnp.int32(0)
     state, history = lax.scan(step, state, (jnp.arange(1, count + 1, dtype=jnp.int32), xs))
-    loss = jnp.stack([abs(total.value).max() for total in state[2]]).max()
-    return Result(
-        whole(state[average]), loss, state[3] == count, state[3], history, _tracks="estimate"
-    )
+    residuals, sizes = ([t.value for t in state[2][i : i + len(start)]] for i in (0, len(start)))
+    loss = jnp.stack([abs(x).max() for x in residuals]).max()
+    # Without noise the observations all have one sign, but then they die out.
+    opening = jax.tree.leaves(observe(init, jax.tree.map(lambda x: x[0], xs)))
+    near = [
+        is_noise(residual, size, count - count // 2)
+        | (abs(residual) <= 1e-3 * abs(jnp.asarray(first, residual.dtype)))
+        for residual, size, first in zip(residuals, sizes, opening, strict=True)
+    ]
+    cause = jnp.where(jnp.stack([x.all() for x in near]).all(), Cause.NONE, Cause.NOISE)
+    cause = jnp.where(state[3] == count, cause, Cause.NAN)
+    result = Result(whole(state[average]), loss, cause == 0, state[3], history, _tracks="estimate")
+    return result, Diagnosis(cause)
 
 
+def is_noise(mean: Array, size: Array, count: Any) -> Array:
+    """Whether the mean of so many terms, of this mean size, is within chance of 0."""
+    return abs(mean) * jnp.sqrt(jnp.asarray(count, mean.dtype)) <= 8 * size
+
+
+@solver
 def robbins_monro(
     observe: Callable[[Any, Any], Any],
     init: Any,
@@ -123,7 +140,7 @@ def robbins_monro(
 
     The expectation must rise through its root. `history` holds the estimate after each step,
     `loss` is the size of the mean observation over the second half of the steps, and `converged`
-    says that no step gave NaN.
+    says that this mean is within chance of 0.
 
     Args:
         observe: Returns a pytree like `init`.
@@ -146,4 +163,6 @@ def robbins_monro(
     lengths = {x.shape[:1] for x in jax.tree.leaves(xs)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         raise ValueError(f"xs must have one positive length on axis 0, but has {sorted(lengths)}")
-    return _iterate(observe, init, xs, schedule, average, progress)
+    return concluded(
+        "robbins_monro", *approximate_root(observe, init, xs, schedule, average, progress)
+    )

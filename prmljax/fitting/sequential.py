@@ -10,18 +10,21 @@ from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
 from prmljax.core.bregman import BregmanFamily
+from prmljax.core.convergence import Cause, Diagnosis, concluded
 from prmljax.core.density import parts_of, read_rows, value_of
 from prmljax.core.distribution import Distribution
 from prmljax.core.estimation import with_frozen
 from prmljax.core.exponential_family import ExponentialFamily
 from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
-from prmljax.core.unconstrain import frozen_fields, leaves_of
+from prmljax.core.unconstrain import frozen_fields, leaves_of, unconstrain
+from prmljax.data.averages import along
 from prmljax.data.inputs import Frozen, Numbers
 from prmljax.data.pytree import assemble
 from prmljax.data.rows import Rows
 from prmljax.data.weighted import Weighted
-from prmljax.fitting.robbins_monro import PowerSchedule, robbins_monro
+from prmljax.fitting.robbins_monro import approximate_root, is_noise
+from prmljax.numerics.modes import solver
 from prmljax.numerics.reductions.compensated import Total
 
 Schedule = Callable[[Array], Array]
@@ -78,13 +81,14 @@ def _by_score(init: Any, x: Any, schedule: Schedule, frozen: Sequence[str], prog
             structure, [g if f else jnp.zeros_like(g) for g, f in zip(score, free, strict=True)]
         )
 
-    return robbins_monro(observe, init, x, schedule, progress=progress).history
+    return approximate_root(observe, init, x, schedule, False, progress)[0].history
 
 
 @eqx.filter_jit
 def _sequential(
-    init: Any, rows: Weighted, schedule: Schedule, fisher: bool, frozen: Any, progress: bool
-) -> Result:
+    init: Any, rows: Weighted, given: Schedule | None, fisher: bool, frozen: Any, progress: bool
+) -> tuple[Result, Diagnosis]:
+    schedule = (lambda n: 1 / n) if given is None else given
     columns, kept, _ = rows.imputed()
     x, kept = value_of(init, columns), kept.reshape(len(kept), -1).min(1)
     number = jnp.cumsum(kept > 0, dtype=jnp.int32)
@@ -95,7 +99,8 @@ def _sequential(
         size = jnp.asarray(schedule(number[row].clip(1).astype(n.dtype)))
         return jnp.where(kept[row] > 0, size, 0)
 
-    history = (_in_mean_parameters if fisher else _by_score)(init, x, sizes, frozen, progress)
+    held: Any = frozen_fields(init, frozen) if fisher else frozen
+    history = (_in_mean_parameters if fisher else _by_score)(init, x, sizes, held, progress)
     valid = history._valid()
     good = valid.reshape(len(valid), -1).all(1)
     steps = jnp.where(good, jnp.arange(1, len(good) + 1, dtype=jnp.int32), 0).max()
@@ -104,9 +109,19 @@ def _sequential(
     value = jax.tree.map(lambda h, first: jnp.where(last < 0, first, h[last]), history, init)
     each = value.log_prob(x).reshape(len(kept), -1).sum(1)
     loss = -jnp.where(kept > 0, each, 0).sum() / kept.sum()
-    return Result(value, loss, good[-1], jnp.int32(last + 1), history, _tracks="estimate")
+    cause = jnp.where(good[-1], Cause.NONE, Cause.NAN)
+    if given is not None or not fisher:  # otherwise the steps end at the maximum itself
+        raw, constrain = unconstrain(lax.stop_gradient(value), frozen=frozen)
+        scores = jax.vmap(jax.grad(lambda r, x: constrain(r).log_prob(x).sum()), (None, 0))(raw, x)
+        for score in scores.values():
+            score = along(kept, score) * score / kept.sum()
+            near = is_noise(score.sum(0), abs(score).sum(0), kept.sum()).all()
+            cause = jnp.where((cause == 0) & ~near, Cause.NOISE, cause)
+    result = Result(value, loss, cause == 0, jnp.int32(last + 1), history, _tracks="estimate")
+    return result, Diagnosis(cause)
 
 
+@solver
 def sequential_mle(
     init: Distribution,
     x: Numbers,
@@ -138,13 +153,9 @@ def sequential_mle(
     if not isinstance(init, ExponentialFamily if fisher else Distribution):
         hint = "an exponential family; pass fisher=False" if fisher else "a distribution"
         raise TypeError(f"{type(init).__name__} is not {hint}")
-    held: Any = frozen_fields(init, frozen)
+    held = frozen_fields(init, frozen)
     init, table, kept = read_rows(init, x, None, missing)
     rows = Weighted.of(table, kept, cheap=None)  # the history has an entry for each
-    if not fisher:
-        held = frozen
-    elif held and not isinstance(init, BregmanFamily):
+    if fisher and held and not isinstance(init, BregmanFamily):
         raise ValueError(f"to freeze a parameter of {type(init).__name__}, pass fisher=False")
-    return _sequential(
-        init, rows, PowerSchedule(1) if schedule is None else schedule, fisher, held, progress
-    )
+    return concluded("sequential_mle", *_sequential(init, rows, schedule, fisher, frozen, progress))

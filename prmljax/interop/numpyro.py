@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import distributions
-from numpyro.distributions import constraints
+from numpyro.distributions import batch_util, constraints
 
 from prmljax.core.distribution import Distribution
 from prmljax.data.constraints import Composition, Each, Interval, positive_definite, simplex
@@ -58,7 +58,7 @@ class Wrapped(distributions.Distribution):
                 "precision or covariance from its marginal, and then the mean given that"
             )
         self.distribution: Any = distribution
-        super().__init__(validate_args=False)
+        super().__init__(self.batch_shape, self.event_shape, validate_args=False)
 
     # From the leaves, as they may gain or lose an axis in `vmap` and `scan`.
     @property
@@ -93,6 +93,10 @@ class Wrapped(distributions.Distribution):
         values = values.reshape(-1, *(1,) * len(self.batch_shape))
         return jnp.broadcast_to(values, (len(values), *self.batch_shape)) if expand else values
 
+    def expand(self, batch_shape: Shape) -> Any:
+        same = tuple(batch_shape) == self.batch_shape
+        return self if same else _Expanded(Wrapped(self.distribution), tuple(batch_shape))
+
     def sample(self, key: Any, sample_shape: Shape = ()) -> Array:
         return self.distribution.sample(key, sample_shape)
 
@@ -119,3 +123,19 @@ class Wrapped(distributions.Distribution):
     @property
     def mode(self) -> Array:
         return self.distribution.mode
+
+
+class _Expanded(distributions.ExpandedDistribution):
+    """NumPyro's own would look for the axes that `scan` adds in a static batch shape."""
+
+    def expand(self, batch_shape: Shape) -> Any:
+        return _Expanded(self, tuple(batch_shape))
+
+
+@batch_util.promote_batch_shape.register
+def _with_scanned_axes(expanded: _Expanded) -> Any:
+    base = expanded.base_dist
+    rank = len(vars(base)["_batch_shape"])  # as it was made
+    added = base.batch_shape[: len(base.batch_shape) - rank]
+    index = (slice(None),) * len(added) + (None,) * (len(expanded.batch_shape) - rank)
+    return Wrapped(base.distribution[index]).expand(added + expanded.batch_shape)

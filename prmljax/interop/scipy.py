@@ -9,8 +9,8 @@ import numpy as np
 
 from prmljax.core.distribution import Distribution
 from prmljax.core.extras import extra
-from prmljax.core.registry import all_registered
-from prmljax.data.inputs import is_traced, require
+from prmljax.core.registry import all_registered, is_builtin
+from prmljax.data.inputs import require, require_concrete
 
 
 def to_scipy(d: Distribution) -> Any:
@@ -24,8 +24,7 @@ def to_scipy(d: Distribution) -> Any:
     stats, name = extra("scipy.stats", "scipy"), type(d).__name__
     if not isinstance(d, Distribution) or type(d)._to_scipy is Distribution._to_scipy:
         raise TypeError(f"SciPy has no distribution that equals this {name}")
-    if is_traced(d):
-        raise TypeError("SciPy cannot hold a traced distribution; return it from jit or vmap first")
+    require_concrete("give SciPy", d)
     if d.batch_shape and any(x.shape != d.batch_shape for x in jax.tree.leaves(d)):
         raise ValueError(f"SciPy holds one {name} at a time, but the batch is {d.batch_shape}")
     return jax.tree.map(lambda x: np.array(x, float), d)._to_scipy(stats)
@@ -60,7 +59,8 @@ def from_scipy(frozen: Any) -> Any:
     makers = {k: f for cls in all_registered() for k, f in getattr(cls, "_from_scipy", {}).items()}
     if name in makers and family is None:
         return makers[name](frozen)
-    if name in makers and type(family) is type(getattr(stats, name)):
+    own = is_builtin(type(family)) or type(family) is type(getattr(stats, name, None))
+    if name in makers and own:
         return _from_scalar(makers[name], frozen)
     raise TypeError(
         f"from_scipy has no family for {name}; it takes a frozen distribution, as in "

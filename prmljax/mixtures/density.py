@@ -14,8 +14,9 @@ from prmljax.data import constraints
 from prmljax.data.constraints import Composition, Each, Interval
 from prmljax.data.inputs import Numbers, Shape, common_shape
 from prmljax.data.pytree import assemble, replace
-from prmljax.numerics.elementary import epsilon, log, mask_invalid, trailing
+from prmljax.numerics.elementary import epsilon, mask_invalid, trailing
 from prmljax.numerics.linalg.matrices import outer
+from prmljax.numerics.modes import jit
 from prmljax.numerics.random.simplex import categorical_draw
 from prmljax.numerics.reductions.blocks import map_blocks
 from prmljax.numerics.reductions.sharding import map_rows
@@ -105,12 +106,12 @@ class FiniteMixture(Univariate):
         return map_rows(local, x, self, count)
 
     def _block_posterior(self, x: Any) -> tuple[Array, Array]:
-        prior = log(shares(self.weights))
+        weights = shares(self.weights)
         table = None if self._axis else self.components._log_prob_table(x)
         if table is not None:
-            total, each = log_sum_exp(prior[:, None] + table, 0)
+            total, each = log_sum_exp(table, 0, weights[:, None])
             return total, each.T
-        return log_sum_exp(prior + self.components.log_prob(self._with_component_axis(x)))
+        return log_sum_exp(self.components.log_prob(self._with_component_axis(x)), -1, weights)
 
     def _log_prob(self, x: Any) -> Array:
         return self._posterior(x)[0]
@@ -180,10 +181,10 @@ class FiniteMixture(Univariate):
         return self.components
 
     def _log_cdf(self, x: Array) -> Array:
-        return log_sum_exp(log(shares(self.weights)) + self._scalars().log_cdf(x[..., None]))[0]
+        return log_sum_exp(self._scalars().log_cdf(x[..., None]), -1, shares(self.weights))[0]
 
     def _log_sf(self, x: Array) -> Array:
-        return log_sum_exp(log(shares(self.weights)) + self._scalars().log_sf(x[..., None]))[0]
+        return log_sum_exp(self._scalars().log_sf(x[..., None]), -1, shares(self.weights))[0]
 
     def _bounds(self) -> tuple[Numbers, Numbers]:
         low, high = (jnp.asarray(x, dtype_of(self)) for x in self._scalars()._bounds())
@@ -199,13 +200,15 @@ class FiniteMixture(Univariate):
 
         def propose(x: Array) -> tuple[Array, Array]:
             error, slope = tail_residual(x, d, *levels)
-            return -error / slope, abs(error) < epsilon(x) ** 0.6
+            # In a gap between components the cdf is flat: any point will do, and no step is safe.
+            reached = abs(error) <= 4 * epsilon(x) * (1 - jnp.minimum(*levels))
+            return jnp.where(reached, 0, -error / slope), reached
 
         low, high = own.min(-1), own.max(-1)
         root = bracketed(propose, low / 2 + high / 2, low, high)
         return implicit(tail_residual, root, params)
 
 
-@jax.jit
+@jit
 def _responsibilities(d: FiniteMixture, x: Any) -> Array:
     return d._masked(d._valid())._posterior(x)[1]

@@ -4,32 +4,38 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
-from prmljax.core.density import parts_of, read_rows
-from prmljax.core.estimation import has_fit, schema_of, with_frozen
+from prmljax.core.density import has_spread, parts_of, read_rows
+from prmljax.core.estimation import has_fit, with_frozen
 from prmljax.core.iteration import iterate
 from prmljax.core.result import Result
 from prmljax.core.unconstrain import leaves_of
 from prmljax.data.constraints import Each, nonnegative
 from prmljax.data.inputs import Frozen, Numbers, as_array, check, is_traced, warn
 from prmljax.data.pytree import replace
+from prmljax.data.rounding import warn_if_rounded
 from prmljax.data.rows import Rows, Schema
 from prmljax.data.verification import verify_rows
 from prmljax.data.weighted import Weighted
+from prmljax.distributions.wrappers.given_totals import GivenTotals
 from prmljax.distributions.wrappers.independent import Independent
 from prmljax.mixtures.density import FiniteMixture
 from prmljax.mixtures.seeding import typical
-from prmljax.numerics.elementary import trailing, tree_where
+from prmljax.numerics.elementary import epsilon, trailing, tree_where
+from prmljax.numerics.linalg.matrices import diagonal, matmul, outer
+from prmljax.numerics.modes import jit, solver
+from prmljax.numerics.reductions.sharding import Split
 from prmljax.numerics.solvers.fixed_point import fixed_point, known_value
 from prmljax.numerics.special.simplex import shares
 
+_WRAPPERS = Independent, GivenTotals
 _WEIGHTS, _COMPONENTS = "all weights", "all components"  # beside the names of frozen fields
-_FLOOR = 1e-5  # the least scale of a component, over the typical spread of the data
+_REMAINING = 30  # the most that all the steps to come may gain, in units of `tol`
+_FLOOR = 1e-5  # the scale of a collapsed component, over the typical spread of the data
 
 
 class Data(NamedTuple):
@@ -46,14 +52,16 @@ class _State(NamedTuple):
     collapsed: Array
     log_prob: Array
     responsibilities: Array
+    change: Array
+    """In the responsibilities, over the last step."""
 
 
 def _base(components: Any) -> Any:
-    return _base(components.base) if isinstance(components, Independent) else components
+    return _base(components.base) if isinstance(components, _WRAPPERS) else components
 
 
 def _with_base(components: Any, new: Any) -> Any:
-    if isinstance(components, Independent):
+    if isinstance(components, _WRAPPERS):
         return replace(components, base=_with_base(components.base, new))
     return new
 
@@ -67,9 +75,8 @@ def _maximize(
     weights = mixture.weights if _WEIGHTS in frozen else shares(mass.sum(0))
     if _COMPONENTS in frozen:
         return replace(mixture, weights=weights), jnp.zeros_like(weights, bool)
-    columns = parts_of(old, mixture._with_component_axis(data.x))
-    schema = schema_of(old.support) if len(columns) > 1 else old._schema
-    schema = schema._replace(columns=schema.columns[: len(columns)], relation=None)
+    columns = parts_of(mixture, mixture._with_component_axis(data.x))
+    schema = old._schema._replace(columns=old._schema.columns[: len(columns)], relation=None)
     rows = Rows(
         columns, trailing(mass, len(old.batch_shape) - 1), None, schema, False, None, data.real
     )
@@ -79,6 +86,14 @@ def _maximize(
     components = _with_base(mixture.components, tree_where(usable, new, old))
     collapsed = (collapsed | ~usable).reshape(len(weights), -1).any(1)
     return replace(mixture, weights=weights, components=components), collapsed
+
+
+def _rounding(mixture: FiniteMixture) -> Array | float:
+    """The gain that a location far from 0 can make or lose by moving to the next float."""
+    base = _base(mixture.components)
+    if base._loc_scale is None or isinstance(base.support, tuple):
+        return 0.0
+    return (epsilon(base.loc) * abs(base.loc) / base._loc_scale).max() ** 2
 
 
 def run_em(
@@ -92,7 +107,8 @@ def run_em(
 ) -> Result:
     """EM from the `first` responsibilities, or without them from the mixture.
 
-    `value` is the mixture, and which of its components have collapsed. It has no derivative.
+    `value` is the mixture, and for each component 1 if it has collapsed, and 2 if it copies an
+    earlier one. It has no derivative.
     """
 
     def step(old: _State, started: Array) -> tuple[_State, Array, Array]:
@@ -103,19 +119,34 @@ def run_em(
             found = lax.cond(started, lambda: maximize(np.True_), lambda: old[:2])
         else:
             found = maximize(started)
-        new = _State(found[0], found[1] & started, *found[0]._posterior(data.x, data.real))
+        log_prob, responsibilities = found[0]._posterior(data.x, data.real)
+        new = _State(found[0], found[1] & started, log_prob, responsibilities, old.change)
         # The gain is summed row by row. The change in the responsibilities is a lower bound on
         # it, which unlike the gain itself is not lost in the rounding of ln p(x).
         gain = (data.weights * (new.log_prob - old.log_prob)).sum()
         change = (jnp.sqrt(new.responsibilities) - jnp.sqrt(old.responsibilities)) ** 2
-        gain = jnp.maximum(gain, (data.weights[:, None] * change).sum())
-        return new, -(data.weights * new.log_prob).sum(), gain < tol
+        change = (data.weights[:, None] * change).sum()
+        # On a plateau each gain is small, but they hardly shrink, so those to come add up.
+        dying = (change * change < _REMAINING * tol * (old.change - change)) | (change < tol * 1e-4)
+        # A plateau can also hide under gains that do shrink. A fine `tol` waits until it shows.
+        converged = (gain < tol) & dying & (change < tol * jnp.clip(tol * 1e5, 1e-3, 1))
+        jitter = (change >= old.change) & (jnp.maximum(gain, change) < _rounding(new.mixture))
+        converged |= jitter & (tol > 0)
+        return new._replace(change=change), -(data.weights * new.log_prob).sum(), converged
 
     unknown = jnp.zeros_like(data.weights)
     each = unknown[:, None] * mixture.weights if first is None else first
-    start = _State(mixture, jnp.zeros_like(mixture.weights, bool), unknown, each)
+    start = _State(mixture, jnp.zeros_like(mixture.weights, bool), unknown, each, unknown.sum())
     result = iterate(step, start, steps, progress, dtype_of(mixture))
-    return replace(result, value=result.value[:2])
+    found, roots = result.value, jnp.sqrt(result.value.responsibilities * data.weights[:, None])
+    # Components that coincide have proportional responsibilities, and EM never parts them.
+    overlap = Split.of(roots).reduce(lambda x: matmul(x.T, x), jnp.add, roots)
+    sizes = jnp.sqrt(diagonal(overlap))
+    same = jnp.tril(overlap > (1 - 8 * epsilon(overlap)) * outer(sizes), -1).any(1)
+    flaws = jnp.where(
+        found.collapsed, 1, 2 * (same & (_COMPONENTS not in frozen)).astype(jnp.int32)
+    )
+    return replace(result, value=(found.mixture, flaws), converged=result.converged & ~flaws.any())
 
 
 def _step(
@@ -142,31 +173,32 @@ def _loss(at: tuple[FiniteMixture, Data]) -> Array:
 
 
 # The preparation and the seeds have programs of their own, which any number of components share.
-@jax.jit
+@jit
 def _prepare(rows: Weighted) -> Data:
     columns, weights, count = rows.imputed()
     floor = _FLOOR * typical(columns[0], weights, count)[1]
     return Data(columns if len(columns) > 1 else columns[0], weights / weights.sum(), floor, count)
 
 
-@jax.jit(static_argnames=("frozen", "steps", "progress"))
+@jit(static_argnames=("frozen", "steps", "progress"))
 def _em(
     mixture: FiniteMixture, data: Data, frozen: Frozen, steps: int, tol: Array, progress: bool
 ) -> tuple[Result, Array]:
     mixture = mixture._masked(mixture._valid())
     start, fixed = lax.stop_gradient((mixture, data))
     result = run_em(start, None, fixed, frozen, steps, tol, progress)
-    found, collapsed = result.value
+    found, flaws = result.value
     found = differentiable(found, mixture, data, frozen)
     loss = known_value(_loss, result.loss, (found, data))
-    return replace(result, value=found._masked(jnp.isfinite(loss)), loss=loss), collapsed
+    return replace(result, value=found._masked(jnp.isfinite(loss)), loss=loss), flaws
 
 
 def read_data(
     mixture: FiniteMixture, x: Numbers, weights: Numbers, missing: str, tol: float, key: Any = None
-) -> tuple[FiniteMixture, Data]:
+) -> tuple[FiniteMixture, Data, bool]:
+    """The last result says whether a warning about the rows' precision has been given."""
     check("tol", as_array("tol", tol), nonnegative)
-    mixture, table, frequencies = read_rows(mixture, x, weights, missing)
+    mixture, table, frequencies = read_rows(mixture, x, weights, missing, quiet=True)
     if not is_traced(table.arrays):
         # An estimator may need more than the support: a Gamma has no estimate from a 0.
         base = _base(mixture.components)
@@ -177,19 +209,48 @@ def read_data(
         if used < len(mixture.weights):
             counts = f"{used} rows of positive weight for {len(mixture.weights)} components"
             raise ValueError(f"there are fewer rows than components: {counts}")
-    return mixture, _prepare(Weighted.of(table, frequencies, mixture, key))
+    warned = has_spread(mixture) and warn_if_rounded(table)
+    return mixture, _prepare(Weighted.of(table, frequencies, mixture, key)), warned
 
 
-def warn_if_collapsed(collapsed: Array) -> None:
-    if not is_traced(collapsed) and np.asarray(collapsed).any():
+def report(name: str, result: Result, flaws: Array, tol: float, warned: bool) -> None:
+    """Warn of what keeps a concrete result from being a maximum that can be trusted."""
+    if is_traced(flaws, result.steps, result.converged):
+        return
+    collapsed, copies = (
+        ", ".join(map(str, np.flatnonzero(np.asarray(flaws) == k))) for k in (1, 2)
+    )
+    if collapsed:
         warn(
-            f"component {', '.join(map(str, np.flatnonzero(collapsed)))} of the mixture has "
-            "collapsed: its rows are too few, constant or collinear, as when it captures an "
-            "outlier, so the likelihood has no finite maximum. Its spread is held at a floor. "
-            "Remove such rows or columns, or use fewer components or a Student t."
+            f"component {collapsed} of the mixture has collapsed: its rows are too few, constant "
+            "or collinear, as when it captures an outlier, so the likelihood has no finite "
+            "maximum. Its spread is held at a floor. Remove such rows or columns, or use fewer "
+            "components or a Student t."
         )
+    elif copies:
+        warn(
+            f"component {copies} of the mixture coincides with another, so their weights are not "
+            "identified; start them apart, or use fewer components"
+        )
+    elif not result.converged and not is_traced(tol) and tol > 0:
+        warn(
+            f"{name} has not converged in {int(result.steps)} steps; try more, or fewer components"
+        )
+    base = _base(result.value.components)
+    if not (collapsed or warned or is_traced(base) or isinstance(base.support, tuple)):
+        scale = base._loc_scale
+        coarse = scale is not None and np.asarray(scale) < 4 * epsilon(scale) * abs(
+            np.asarray(base.loc)
+        )
+        if np.any(coarse):
+            warn(
+                f"component {np.argwhere(coarse)[0, 0]} is only a few roundings wide in "
+                f"{dtype_of(base)}, so its spread is inexact. Subtract an offset first, or turn "
+                "on jax_enable_x64."
+            )
 
 
+@solver
 def em(
     mixture: FiniteMixture,
     x: Numbers,
@@ -209,7 +270,8 @@ def em(
         weights: A non-negative frequency for each row.
         missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
         steps: The most steps to take.
-        tol: Stop once a step gains less than this for each row. With 0, every step is taken.
+        tol: Stop once a step gains less than this for each row, and the gains are dying out. With
+            0, every step is taken.
         frozen: Paths to hold fixed, such as `"weights"` or `"components.df"`.
         progress: Whether to show a progress bar.
 
@@ -228,9 +290,9 @@ def em(
     own = [leaf for leaf in leaves if leaf.path != "weights"]
     held = {leaf.field if leaf.path != "weights" else _WEIGHTS for leaf in leaves if leaf.frozen}
     held |= set() if any(leaf.bijection for leaf in own) else {_COMPONENTS}
-    mixture, data = read_data(mixture, x, weights, missing, tol)
-    result, collapsed = _em(mixture, data, frozenset(held), steps, tol, progress)
+    mixture, data, warned = read_data(mixture, x, weights, missing, tol)
+    result, flaws = _em(mixture, data, frozenset(held), steps, tol, progress)
     if not is_traced(result.loss) and not np.isfinite(result.loss):
         raise ValueError("some row has probability 0 under every component, so EM cannot start")
-    warn_if_collapsed(collapsed)
+    report("em", result, flaws, tol, warned)
     return result

@@ -1,7 +1,7 @@
 """Finite mixtures, fitted by EM from several starts."""
 
 import numbers
-from typing import Self, final
+from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +11,31 @@ from jax import Array, lax
 from prmljax.core.batched import astype, dtype_of
 from prmljax.core.density import parts_of, value_ranks
 from prmljax.core.distribution import Distribution
-from prmljax.core.estimation import has_fit, template_for
+from prmljax.core.estimation import has_fit, table_for, template_for
 from prmljax.core.registry import register
 from prmljax.core.result import Result
 from prmljax.data import constraints
+from prmljax.data.averages import along
 from prmljax.data.inputs import (
     Frozen,
     Numbers,
+    Shape,
     as_array,
     check_key,
     common_shape,
     is_traced,
     parameters,
-    warn,
 )
-from prmljax.data.pytree import replace
+from prmljax.data.pytree import assemble, replace
+from prmljax.data.verification import verify_rows
+from prmljax.distributions.wrappers.given_totals import GivenTotals
 from prmljax.distributions.wrappers.independent import Independent
 from prmljax.mixtures.density import FiniteMixture
-from prmljax.mixtures.em import Data, differentiable, read_data, run_em, warn_if_collapsed
+from prmljax.mixtures.em import Data, differentiable, read_data, report, run_em
 from prmljax.mixtures.seeding import Seeds
+from prmljax.numerics.elementary import share
+from prmljax.numerics.modes import jit, solver
 from prmljax.numerics.reductions.padding import padded_size, stored
-
-_NEARLY_CONVERGED = 1e-6  # the gain for each row under which `fit` does not warn
 
 
 @register("Mixture")
@@ -61,6 +64,7 @@ class Mixture(FiniteMixture):
         self.components = astype(components, given.dtype).broadcast_to(shape)
 
     @classmethod
+    @solver
     def fit(  # type: ignore[override]
         cls,
         x: Numbers,
@@ -90,7 +94,8 @@ class Mixture(FiniteMixture):
             restarts: The number of starts.
             steps: As for `pj.em`.
             tol: As for `pj.em`.
-            **fixed: The components' parameters to hold, such as `df=4`.
+            **fixed: The components' parameters to hold, such as `df=4`. With a `total_count`
+                for each row, the result has a row axis.
         """
         if not has_fit(family):
             raise TypeError(
@@ -104,46 +109,57 @@ class Mixture(FiniteMixture):
             if not isinstance(value, numbers.Integral) or value < 1:
                 raise ValueError(f"{name} must be a static, positive integer, but is {value}")
         check_key(key)
-        base, frozen = template_for(family, x, fixed)
+        totals = _row_totals(x, fixed, num_components)
+        base, frozen = template_for(
+            family, x, fixed if totals is None else fixed | {"total_count": 1}
+        )
         shape = as_array("x", parts_of(base, x)[0]).shape
         if shape[0] < num_components:
             counts = f"{shape[0]} rows for {num_components} components"
             raise ValueError(f"there are fewer rows than components: {counts}")
         extra = shape[1 : len(shape) - value_ranks(family)[0]]
         base = base.broadcast_to((num_components, *extra))
-        components = Independent(base, len(extra)) if extra else base
+        components = base
+        if totals is not None:
+            x = x, _beside(totals, shape[: 1 + len(extra)])
+            verify_rows(
+                table_for(base[(0,) * (1 + len(extra))], x, weights=weights, missing=missing)
+            )
+            components = assemble(GivenTotals, base=base)
+        components = Independent(components, len(extra)) if extra else components
         template = cls(np.full(num_components, 1 / num_components, dtype_of(base)), components)
-        blank, data = read_data(template, x, weights, missing, tol, key)
+        blank, data, warned = read_data(template, x, weights, missing, tol, key)
         capacity = max(padded_size(num_components, cheap=0), 8)
-        seeds = _seeded(data, key, int(num_components), base._circular, int(restarts), capacity)
-        result, collapsed = _restarted(blank, data, seeds, frozen, int(steps), tol)
-        warn_if_collapsed(collapsed)
-        if not is_traced(result):
-            taken = int(result.steps)
-            last = np.asarray(result.history)[:taken][-11:]
-            if not len(last):
-                raise ValueError(
-                    f"the likelihood of x is 0 or overflows {dtype_of(base)} at every start"
-                )
-            if (
-                not result.converged
-                and not last[0] - last[-1] < (len(last) - 1) * _NEARLY_CONVERGED
-            ):
-                warn(f"EM has not converged in {taken} steps; try more, or fewer components")
-        return result.value
+        seeds = _seeded(
+            data,
+            key,
+            int(num_components),
+            (base._circular, totals is not None),
+            int(restarts),
+            capacity,
+        )
+        result, flaws = _restarted(blank, data, seeds, frozen, int(steps), tol)
+        if not is_traced(result.loss) and not np.isfinite(result.loss):
+            raise ValueError(
+                f"the likelihood of x is 0 or overflows {dtype_of(base)} at every start"
+            )
+        report("EM", result, flaws, tol, warned)
+        return result.value if totals is None else _with_row_totals(result.value, totals, extra)
 
 
-@jax.jit(static_argnames=("angles", "restarts", "capacity"))
+@jit(static_argnames=("kind", "restarts", "capacity"))
 def _seeded(
-    data: Data, key: Array, components: int, angles: bool, restarts: int, capacity: int
+    data: Data, key: Array, components: int, kind: tuple[bool, bool], restarts: int, capacity: int
 ) -> Seeds:
     x, weights, _, count = lax.stop_gradient(data)
+    angles, totals = kind
     parts = (jnp.cos(x), jnp.sin(x)) if angles else jax.tree.leaves(x)
+    parts = [share(x[0], along(x[1], x[0]))] if totals else parts
     features = jnp.concatenate([part.reshape(len(part), -1) for part in parts], 1)
     return Seeds.of(jax.random.split(key, restarts), features, weights, count, components, capacity)
 
 
-@jax.jit(static_argnames=("frozen", "steps"))
+@jit(static_argnames=("frozen", "steps"))
 def _restarted(
     template: Mixture, given: Data, seeds: Seeds, frozen: Frozen, steps: int, tol: Array
 ) -> tuple[Result, Array]:
@@ -156,8 +172,35 @@ def _restarted(
     # One after another: side by side, all would take as many steps as the slowest.
     runs = lax.map(run, jnp.arange(len(seeds.centres), dtype=jnp.int32))
     # A collapsed run has the greatest likelihood, so it counts only if all have collapsed.
-    best = jnp.lexsort((runs.loss, runs.value[1].any(1), jnp.isnan(runs.loss)))[0]
+    best = jnp.lexsort((runs.loss, (runs.value[1] == 1).any(1), jnp.isnan(runs.loss)))[0]
     result = jax.tree.map(lambda x: x[best], runs)
-    found, collapsed = result.value
+    found, flaws = result.value
     found = differentiable(found, template, given, frozen)._masked(jnp.isfinite(result.loss))
-    return replace(result, value=found), collapsed
+    return replace(result, value=found), flaws
+
+
+def _row_totals(x: Numbers, fixed: dict[str, Numbers], components: int) -> Any:
+    """`total_count`, if it has an entry for each row rather than for each component."""
+    if fixed.get("total_count") is None:
+        return None
+    totals = as_array("total_count", fixed["total_count"])
+    by_row = totals.ndim and len(totals) == len(as_array("x", x)) and len(totals) != components
+    return totals if by_row else None
+
+
+def _beside(totals: Any, lead: Shape) -> Any:
+    xp = jnp if is_traced(totals) else np
+    return xp.broadcast_to(
+        xp.reshape(totals, totals.shape + (1,) * (len(lead) - totals.ndim)), lead
+    )
+
+
+def _with_row_totals(mixture: Any, totals: Any, extra: Shape) -> Any:
+    """The mixture for each row, from one of `GivenTotals`."""
+    rows, count = len(totals), len(mixture.weights)
+    base = (mixture.components.base if extra else mixture.components).base
+    base = base.broadcast_to((rows, count, *extra))
+    totals = stored(_beside(totals, (rows, *extra))[:, None], base.batch_shape, dtype_of(base))
+    base = replace(base, total_count=totals)
+    components = Independent(base, len(extra)) if extra else base
+    return replace(mixture, weights=stored(mixture.weights, (rows, count)), components=components)

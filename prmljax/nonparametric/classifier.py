@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,6 +16,7 @@ from prmljax.data.inputs import Numbers, as_array, is_traced, require
 from prmljax.nonparametric.neighbors import Neighbors, for_queries
 from prmljax.nonparametric.points import static_count
 from prmljax.numerics.elementary import log, mask_invalid
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.blocks import map_blocks
 from prmljax.numerics.reductions.neighbors import Counts, k_nearest
 from prmljax.numerics.reductions.padding import stored
@@ -142,7 +142,7 @@ class KNNClassifier(Neighbors):
         return _for_members(KNNClassifier._left_out, *self._with_padding())
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _for_members(f: Callable[..., Array], d: KNNClassifier, real: Counts | None) -> Array:
     ok = d._valid()
     return mask_invalid(ok, d._masked(ok)._each(lambda one: f(one, real), repeats=d._count))

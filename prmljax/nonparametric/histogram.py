@@ -38,6 +38,7 @@ from prmljax.nonparametric.points import (
     without_unused,
 )
 from prmljax.numerics.elementary import divide, log, nan_unless, share, times_log, trailing
+from prmljax.numerics.modes import jit
 from prmljax.numerics.random.simplex import categorical_draw
 from prmljax.numerics.reductions.padding import stored
 from prmljax.numerics.reductions.summation import sum_rows, take
@@ -354,7 +355,7 @@ def _own_weights(rows: tuple[Array], _: tuple) -> tuple[Array]:
     return rows
 
 
-@jax.jit
+@jit
 def _count(rows: Weighted, axes: tuple[Array, ...]) -> Array:
     shape, (x, weights) = (
         tuple(len(e) - 1 for e in axes),

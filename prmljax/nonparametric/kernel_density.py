@@ -1,6 +1,8 @@
 """Kernel density estimates."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, final
 
 import equinox as eqx
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from prmljax.core.batched import dtype_of, guarded
 from prmljax.core.registry import register
@@ -20,7 +23,7 @@ from prmljax.data.weighted import Weighted
 from prmljax.nonparametric.bandwidths import RULES, centred
 from prmljax.nonparametric.binning import smoothed
 from prmljax.nonparametric.estimate import DensityEstimate
-from prmljax.nonparametric.kernel_sums import log_sums, log_tail_sums
+from prmljax.nonparametric.kernel_sums import is_lower_tail, log_sums, log_tail_sums
 from prmljax.nonparametric.kernels import KERNELS, Kernel
 from prmljax.nonparametric.points import (
     MAX_CELLS,
@@ -31,8 +34,17 @@ from prmljax.nonparametric.points import (
     static_count,
     without_unused,
 )
-from prmljax.numerics.elementary import by_precision, divide, epsilon, log, mask_invalid, nan_unless
+from prmljax.numerics.elementary import (
+    LARGEST_EXPONENT,
+    by_precision,
+    divide,
+    epsilon,
+    log,
+    mask_invalid,
+    nan_unless,
+)
 from prmljax.numerics.linalg.matrices import gram, matvec, square_norm
+from prmljax.numerics.modes import broadcasting, jit
 from prmljax.numerics.random.simplex import categorical_draw
 from prmljax.numerics.reductions.padding import Placement, padded_size, stored
 from prmljax.numerics.reductions.summation import Outer, sum_rows, take
@@ -203,8 +215,7 @@ class KernelDensity(DensityEstimate):
         return width if width.ndim == 2 else jnp.diag(width)
 
     def _log_density(self, x: Array) -> Array:
-        data, weights, width = self._arrays()
-        return log_sums(self._kernel, data, weights, width, x) - jnp.log(weights.sum())
+        return _log_mean(_density_sums, self, x)
 
     def _log_prob(self, x: Array) -> Array:
         return self._rowwise(KernelDensity._log_density, x)
@@ -239,9 +250,9 @@ class KernelDensity(DensityEstimate):
         return centres + (matvec(width, z) if width.ndim == 2 else width * z)
 
     def _near_tail(self, x: Array) -> tuple[Array, Array]:
-        data, weights, width = self._arrays()
-        log_sum, lower = log_tail_sums(self._kernel, data, weights, width, x)
-        return log_sum - jnp.log(weights.sum()), lower
+        data, weights, _ = self._arrays()
+        sign = jnp.where(is_lower_tail(data, weights, x)[:, None], 1, -jnp.ones_like(x))
+        return _log_mean(_tail_sums, self, (x, sign)), sign[:, 0] > 0
 
     def _tails(self, x: Array) -> Tails:
         log_near, lower = self._rowwise(KernelDensity._near_tail, x)
@@ -335,6 +346,50 @@ def _cleaned(data: Array, weights: Array) -> tuple[Array, Array]:
     return data, divide(weights, lax.stop_gradient(weights.max()))
 
 
+def _density_sums(d: KernelDensity, data: Array, weights: Array, x: Array) -> Array:
+    return log_sums(d._kernel, data, weights, d._arrays()[2], x)
+
+
+def _tail_sums(d: KernelDensity, data: Array, weights: Array, at: tuple) -> Array:
+    return log_tail_sums(d._kernel, data, weights, d._arrays()[2], *at)
+
+
+def _log_mean(sums: Callable[..., Array], d: KernelDensity, at: Any) -> Array:
+    """ln of the weighted mean of one member's kernels, from the logarithm of their `sums`."""
+    data, weights, _ = d._arrays()
+    value = sums(d, data, weights, at) - jnp.log(weights.sum())
+    return _with_unused(sums, d.weights, value, d, at)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_unused(sums: Callable, weights: Array, value: Array, d: KernelDensity, at: Any) -> Array:
+    """`value`, with its derivative in the weights that are 0, whose rows the sums pass over."""
+    return value
+
+
+def _with_unused_jvp(sums: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (weights, _, d, at), value = primals, _with_unused(sums, *primals)
+    change, total = (
+        jnp.zeros(t.shape, t.dtype) if type(t) is SymbolicZero else t for t in tangents[:2]
+    )
+    if type(tangents[0]) is SymbolicZero:
+        return value, total
+    data = d.data.reshape(len(weights), -1)
+    unused = (weights == 0) & jnp.isfinite(data).all(1)
+    data = jnp.where(unused[:, None], data, d._arrays()[0])
+
+    def gained(marks: Array) -> Array:
+        """Σ marks × (kernel / mean − 1), which is linear in the marks."""
+        marks = jnp.where(unused, marks, 0)
+        ratio = sums(d, data, marks, at) - jnp.where(jnp.isinf(value), jnp.inf, value)
+        return jnp.exp(jnp.minimum(ratio, LARGEST_EXPONENT)) - marks.sum()
+
+    return value, total + jax.jvp(gained, (jnp.ones_like(weights),), (change,))[1] / weights.sum()
+
+
+_with_unused.defjvp(broadcasting(_with_unused_jvp), symbolic_zeros=True)
+
+
 def _weighted_outer(rows: tuple[Array, Array], _: tuple) -> tuple[Outer]:
     return (Outer(rows[0][:, None] * rows[1], rows[1]),)
 
@@ -349,7 +404,7 @@ def _warn_if_tied(rows: np.ndarray) -> None:
         )
 
 
-@jax.jit(static_argnums=(2, 3))
+@jit(static_argnums=(2, 3))
 def _by_rule(columns: tuple[Array], weights: Array, rule: str, kernel: Kernel) -> Array:
     (x,) = columns
     data, weights = _cleaned(x, weights)
@@ -357,7 +412,7 @@ def _by_rule(columns: tuple[Array], weights: Array, rule: str, kernel: Kernel) -
     return factor.reshape(x.shape[1:] * 2)
 
 
-@jax.jit(static_argnums=(2, 3))
+@jit(static_argnums=(2, 3))
 def _on_grid(d: KernelDensity, limits: Array | None, sizes: Shape, cells: Shape) -> tuple:
     ok = d._valid()
     return mask_invalid(ok, d._masked(ok)._each(lambda one: one._gridded(limits, sizes, cells)))

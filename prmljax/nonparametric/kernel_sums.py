@@ -108,22 +108,23 @@ def log_sums(
     return sums + (kernel.log_height(dim) - log_volume)
 
 
-def log_tail_sums(
-    kernel: Kernel, data: Array, weights: Array, bandwidth: Array, queries: Array
-) -> tuple[Array, Array]:
-    """ln Σₙ wₙ P(a tail of kernel n), for D = 1, and whether that is the lower tail.
-
-    It is the side that has at most half of the weight, and so at most ¾ of the mass.
-    """
+def is_lower_tail(data: Array, weights: Array, queries: Array) -> Array:
+    """For D = 1, whether at most half of the weight lies below, and so at most ¾ of the mass."""
 
     def balance(q: Array, points: Array, weights: Array) -> Array:
         return jnp.where(points < q, weights, -weights).sum(-1)
+
+    fixed = lax.stop_gradient((queries, data, weights))
+    return weighted_sweep(balance, lambda x: x.sum(0), *fixed) < 0
+
+
+def log_tail_sums(
+    kernel: Kernel, data: Array, weights: Array, bandwidth: Array, queries: Array, sign: Array
+) -> Array:
+    """ln Σₙ wₙ P(a tail of kernel n), for D = 1: the lower where `sign` is 1, the upper for −1."""
 
     def term(at: tuple[Array, Array], points: Array, weights: Array) -> Array:
         z = divide((at[0] - points) * at[1], bandwidth)
         return log_sum_exp(log(weights) + kernel.log_cdf(z), -1)[0]
 
-    fixed = lax.stop_gradient((queries, data, weights))
-    lower = weighted_sweep(balance, lambda x: x.sum(0), *fixed) < 0
-    sign = jnp.where(lower[:, None], 1, -jnp.ones_like(queries))
-    return weighted_sweep(term, _log_total, (queries, sign), data, weights, nothing=-jnp.inf), lower
+    return weighted_sweep(term, _log_total, (queries, sign), data, weights, nothing=-jnp.inf)

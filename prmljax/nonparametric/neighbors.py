@@ -21,6 +21,7 @@ from prmljax.nonparametric.estimate import Estimate
 from prmljax.nonparametric.kernels import log_ball_volume
 from prmljax.nonparametric.points import read_points, static_count
 from prmljax.numerics.elementary import log, mask_invalid, nan_unless
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.members import elementwise
 from prmljax.numerics.reductions.neighbors import Counts, k_nearest
 from prmljax.numerics.reductions.padding import Placement, padded_size, stored
@@ -127,7 +128,7 @@ def _zero_unless(ok: Array, x: Array) -> Array:
 _zero_unless.defjvps(None, lambda change, _, ok, x: nan_unless(ok, change))
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def for_queries(f: Callable[..., Any], d: Neighbors, x: Array, real: Counts | None) -> Any:
     """`f(member, (M, D) queries, real)`. Bad points or a bad query give NaN or −1."""
 
@@ -165,7 +166,7 @@ class KNNDensity(Neighbors):
         return elementwise(jnp.exp, self.log_prob(x))
 
 
-@jax.jit
+@jit
 def _log_prob(d: KNNDensity, x: Array, real: Counts | None) -> Array:
     event = tuple(range(-d._event_ndim, 0))
     value = for_queries(KNNDensity._log_density, d, jnp.where(jnp.isinf(x), 0, x), real)

@@ -65,8 +65,7 @@ def read_points(
 
 def without_unused(x: Array, weights: Array) -> tuple[Array, Array]:
     """As (N, D). A row of weight 0 gets harmless values, and has no derivative in its weight."""
-    x, weights = imputed(jnp.reshape(x, (len(x), -1)), weights)
-    return x, jnp.where(weights == 0, 0, weights)
+    return imputed(jnp.reshape(x, (len(x), -1)), weights)
 
 
 def counted_rows(x: Any, weights: Any) -> np.ndarray:

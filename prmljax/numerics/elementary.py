@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from prmljax.numerics.modes import broadcasting, jit
+
 T = TypeVar("T")
 
 LOG_2PI = math.log(2 * math.pi)
+LARGEST_EXPONENT = 70.0  # leaves float32 room for a sum of 1e8 such terms
 
 
 def by_precision(x: Array, single: T, double: T) -> T:
@@ -53,6 +56,7 @@ def divide(x: ArrayLike, y: Array) -> Array:
 
 
 @divide.defjvp
+@broadcasting
 def _divide_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (x, y), (dx, dy) = primals, tangents
     quotient = divide(x, y)
@@ -86,7 +90,7 @@ def times_log(factor: Array, logarithm: Array) -> Array:
     return jnp.where(infinite, limit, factor * jnp.where(infinite, 0, logarithm))
 
 
-@jax.jit
+@jit
 def log_ratio(x: Array, y: Array, log_x: Array | None = None) -> Array:
     """ln(x / y), even if the quotient, or `x` itself given `log_x`, leaves the float range."""
     moderate = (x > 1e-8 * y) & (y > 1e-8 * x)

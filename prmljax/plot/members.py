@@ -9,7 +9,8 @@ import numpy as np
 
 from prmljax.core.batched import Batched
 from prmljax.core.distribution import Distribution
-from prmljax.data.inputs import is_traced
+from prmljax.data.inputs import require_concrete
+from prmljax.numerics.modes import jit
 
 _DRAWS = 8192
 
@@ -18,8 +19,7 @@ def require_drawable(d: Any) -> None:
     if not (isinstance(d, Batched) and hasattr(d, "log_prob")):
         hint = "; pass its `posterior()`" if hasattr(d, "posterior") else ""
         raise TypeError(f"this plot needs a distribution, not a {type(d).__name__}{hint}")
-    if is_traced(d):
-        raise TypeError("cannot plot a traced distribution; return it from jit or vmap first")
+    require_concrete("plot", d)
 
 
 def picked(d: Any, shown: np.ndarray) -> Any:
@@ -29,7 +29,7 @@ def picked(d: Any, shown: np.ndarray) -> Any:
 
 def valid_members(d: Any, most: int | None = None) -> np.ndarray:
     """The flat indices of the members that are not NaN, thinned evenly to `most`."""
-    valid = np.flatnonzero(jax.jit(type(d)._valid)(d))
+    valid = np.flatnonzero(jit(type(d)._valid)(d))
     if not len(valid):
         raise ValueError(f"no member of this {type(d).__name__} has valid parameters to draw")
     count = min(len(valid), most or len(valid))

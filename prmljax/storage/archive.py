@@ -37,6 +37,12 @@ def write(path: FilePath, header: dict[str, Any], arrays: Arrays) -> None:
             file.flush()
             os.fsync(file.fileno())  # or a power cut could keep the rename and lose the data
         draft.replace(target)
+        if os.name == "posix":  # elsewhere a directory cannot be opened
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)  # or a power cut could undo the rename
+            finally:
+                os.close(folder)
     finally:
         draft.unlink(missing_ok=True)
 

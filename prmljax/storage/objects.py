@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.registry import UnknownError, registered, saved_name, user_classes
-from prmljax.data.inputs import cast, is_traced, warn
+from prmljax.data.inputs import cast, require_concrete, warn
 from prmljax.data.pytree import static_names
+from prmljax.numerics.modes import jit
 from prmljax.storage import archive
 from prmljax.storage.archive import Arrays, FilePath
 
@@ -54,7 +55,7 @@ def _build(node: Any, arrays: Arrays) -> Any:
     return cls._from_saved({name: _build(part, arrays) for name, part in node["parts"].items()})
 
 
-@jax.jit(static_argnums=(0, 1))
+@jit(static_argnums=(0, 1))
 def _built(description: str, _classes: tuple, arrays: Arrays) -> Any:
     """Under a trace the constructors check shapes but not values, so a NaN member survives.
 
@@ -68,8 +69,7 @@ def _built(description: str, _classes: tuple, arrays: Arrays) -> Any:
 
 def write(path: FilePath, obj: Any, **notes: Any) -> None:
     """`save`, with further entries for the header."""
-    if is_traced(obj):
-        raise TypeError("cannot save a traced object; return it from jit, vmap or grad first")
+    require_concrete("save", obj)
     arrays: Arrays = {}
     node = _describe(obj, "", arrays)
     try:

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from prmljax.conjugate.model import ConjugateModel, accumulator_for, plus_statistics
-from prmljax.core.batched import astype, dtype_of
+from prmljax.conjugate.model import ConjugateModel, accumulator_for, plus_groups, with_room
+from prmljax.core.batched import dtype_of
 from prmljax.data.accumulator import Accumulator
 from prmljax.data.inputs import common_shape
 from prmljax.data.pytree import replace
@@ -56,11 +56,15 @@ class RowBuffer:
     def add(self, table: Table, chunk: int) -> None:
         """Take good rows that are on the host. Their arrays are not needed afterwards."""
         table = _spread(table)
-        if self.buffers and len(table) and _layout(table) != _layout(self.buffers[0]):
+        if self.buffers and _layout(table) != _layout(self.buffers[0]):
             self.flushed()
             self.buffers = []
-        batch = common_shape(model=self.model.batch_shape, data=table.batch_shape)
-        self.model, self.chunk = astype(self.model, table.dtype).broadcast_to(batch), chunk
+        model = with_room(self.model, table)
+        batch = (
+            model.batch_shape if table.ids is not None and model.batch_shape else table.batch_shape
+        )
+        self.model = model.broadcast_to(common_shape(model=model.batch_shape, data=batch))
+        self.chunk = chunk
         if not table.columns[0].size or 0 in table.batch_shape:
             return
         if self.accumulator is None or not self.buffers:
@@ -84,10 +88,8 @@ class RowBuffer:
             self._flush(self.accumulator)
             self._wait()
             if self.accumulator.stats is not None:
-                self.model, self.accumulator.stats = (
-                    plus_statistics(self.model, self.accumulator.result()),
-                    None,
-                )
+                stats, self.accumulator.stats = self.accumulator.result(), None
+                self.model = plus_groups(self.model, stats, self.accumulator.grouped)
         return self.model
 
     def _keep_sample(self, table: Table) -> None:

@@ -4,10 +4,11 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from prmljax.conjugate.model import ConjugateModel, with_data_of
-from prmljax.data.inputs import cast
+from prmljax.conjugate.model import ConjugateModel, statistics_in, with_data_of
+from prmljax.data.table import Table
 from prmljax.storage import archive, objects
 from prmljax.storage.archive import FilePath
 
@@ -19,12 +20,36 @@ class Position(NamedTuple):
     chunks: int = 0
     rows: int = 0
     checksum: int = 0
-    """It tells other chunks of the same lengths apart, or the same ones in another order."""
+    """Of the start of each chunk's `x`. The first release's files have only this."""
+    digest: int | None = 0
+    """Of every value, weight and id."""
 
-    def after(self, x: np.ndarray) -> "Position":
-        first = cast(x.flat[:_CHECKED], np.dtype("<f4"))
-        first[np.isnan(first)] = 0  # a NaN has many bit patterns
-        return Position(self.chunks + 1, self.rows + len(x), zlib.crc32(first, self.checksum))
+    def after(self, table: Table) -> "Position":
+        x = table.columns[0]
+        checksum = _crc(x.flat[:_CHECKED], "<f4", self.checksum)
+        arrays = [*table.columns, table.weights, table.ids]
+        layout = [None if x is None else x.shape for x in arrays], table.omit
+        digest = zlib.crc32(repr(layout).encode(), self.digest or 0)
+        for part in table.slices():
+            for values in jax.tree.leaves(part.arrays):
+                digest = _crc(values, "<f8", digest)
+        return Position(self.chunks + 1, self.rows + len(x), checksum, digest)
+
+    def covers(self, seen: "Position") -> bool:
+        return self[:3] == seen[:3] and self.digest in (None, seen.digest)
+
+
+def _crc(x: np.ndarray, dtype: str, earlier: int) -> int:
+    with np.errstate(over="ignore"):
+        values = np.array(x, dtype, order="C", ndmin=1)
+    values[np.isnan(values)] = 0 if dtype == "<f4" else np.nan  # a NaN has many bit patterns
+    return zlib.crc32(values.data, earlier)
+
+
+def _sums(model: ConjugateModel) -> list[float]:
+    """What tells a model's data from other data of the same count."""
+    totals = [np.asarray(total.value, float).ravel() for total in statistics_in(model)]
+    return [float(np.nansum(abs(x) * np.sqrt(1 + np.arange(x.size)))) for x in totals]
 
 
 def _total_count(model: ConjugateModel) -> float:
@@ -35,10 +60,14 @@ class Checkpoint:
     """The file for a stream that started from `model`."""
 
     def __init__(self, path: FilePath, model: ConjugateModel) -> None:
-        self.path, self.model, self.start_count = path, model, _total_count(model)
+        self.path, self.model = path, model
+        self.start: dict[str, Any] = {
+            "start_count": _total_count(model),
+            "start_sums": _sums(model),
+        }
 
     def write(self, model: ConjugateModel, position: Position) -> None:
-        note = position._asdict() | {"start_count": self.start_count}
+        note = position._asdict() | self.start
         objects.write(self.path, model, stream=note)
 
     def resume(self) -> tuple[Any, Position]:
@@ -46,23 +75,28 @@ class Checkpoint:
         archive.discard_drafts(self.path)
         if Path(self.path).exists():
             saved, header = objects.read(self.path)
-            position, start_count = self._read_note(saved, header.get("stream"))
+            position, start = self._read_note(saved, header.get("stream"))
             if position.chunks:
-                self._require_same_start(saved, start_count)
-                self.start_count = start_count
+                self._require_same_start(saved, **start)
+                self.start = start
                 return with_data_of(saved, self.model), position
         self.write(self.model, Position())  # so that a path that is unusable fails before any work
         return self.model, Position()
 
-    def _read_note(self, saved: Any, note: Any) -> tuple[Position, float]:
+    def _read_note(self, saved: Any, note: Any) -> tuple[Position, dict[str, Any]]:
         try:
-            return Position(*(int(note[k]) for k in Position._fields)), float(note["start_count"])
+            chunks, rows, checksum = (int(note[k]) for k in Position._fields[:3])
+            position = Position(chunks, rows, checksum, note.get("digest"))
+            return position, {
+                "start_count": float(note["start_count"]),
+                "start_sums": note.get("start_sums"),
+            }
         except (TypeError, KeyError, ValueError):
             raise ValueError(
                 f"{self.path} is a saved {type(saved).__name__}, not a checkpoint of a stream"
             ) from None
 
-    def _require_same_start(self, saved: Any, start_count: float) -> None:
+    def _require_same_start(self, saved: Any, start_count: float, start_sums: Any) -> None:
         """The model must be the one that the stream started from, or the file's own."""
         model, file = self.model, f"the checkpoint {self.path}"
         if type(saved) is not type(model):
@@ -70,16 +104,20 @@ class Checkpoint:
                 f"{file} holds a {type(saved).__name__}, not a {type(model).__name__}{AFRESH}"
             )
         ours, theirs = model.batch_shape, saved.batch_shape
-        pairs = zip(ours[::-1], theirs[::-1], strict=False)
+        pairs = zip(ours[-2::-1], theirs[-2::-1], strict=False)
         fits = len(ours) <= len(theirs) and all(a in (1, b) for a, b in pairs)
+        fits &= ours[-1:] <= theirs[-1:]  # the stream may have grown it
         if saved._dim != model._dim or not fits:
             raise ValueError(
                 f"{file} has the batch shape {theirs} and dimension {saved._dim}, "
                 f"but the model has {ours} and {model._dim}{AFRESH}"
             )
-        if not np.isclose([start_count, _total_count(saved)], self.start_count, 1e-7, 0).any():
+        count, sums = self.start.values()
+        if not np.isclose([start_count, _total_count(saved)], count, 1e-7, 0).any():
             raise ValueError(
                 f"{file} is of a stream that started with a count of {start_count:g}, but the "
-                f"model has {self.start_count:g}. To resume, pass the model that it started "
-                f"from{AFRESH}"
+                f"model has {count:g}. To resume, pass the model that it started from{AFRESH}"
             )
+        known = [sums if start_sums is None else start_sums, _sums(saved)]
+        if count and not np.isclose(known, sums, 1e-5, 0).all(1).any():
+            raise ValueError(f"{file} is of a stream whose model started with other data{AFRESH}")

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.conjugate.model import ConjugateModel, read_table
-from prmljax.data.inputs import is_traced
+from prmljax.data.inputs import is_traced, require_concrete, spans_hosts
 from prmljax.data.table import Table
 from prmljax.data.verification import verify_rows
 from prmljax.storage.archive import FilePath
@@ -38,7 +38,7 @@ def _read(model: ConjugateModel, chunk: Chunk) -> Table:
             f"but is a {type(chunk).__name__}"
         )
     if is_traced(list(chunk.values())):
-        raise TypeError("a chunk cannot be traced; under jit or grad, use `update`")
+        raise TypeError("a chunk cannot be traced or span hosts; for those, use `update`")
     call = inspect.signature(model.update).bind(**chunk)
     call.apply_defaults()
     given: dict[str, Any] = {
@@ -49,15 +49,15 @@ def _read(model: ConjugateModel, chunk: Chunk) -> Table:
     return read_table(model, columns, **options)
 
 
-def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar: Any) -> None:
+def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar: Any) -> Position:
     """Pass over the chunks that a checkpoint covers, if they are the same ones."""
     seen = Position()
     for chunk in itertools.islice(chunks, covered.chunks):
         with _naming(seen.chunks):
-            seen = seen.after(_read(model, chunk).columns[0])
+            seen = seen.after(_read(model, chunk))
         bar.set_postfix_str(f"skipping chunk {seen.chunks} of {covered.chunks}", refresh=False)
         bar.update(0)
-    if seen != covered:
+    if not covered.covers(seen):
         found = "other values" if seen[:2] == covered[:2] else f"{seen.chunks} of {seen.rows} rows"
         raise ValueError(
             f"the checkpoint covers {covered.chunks} chunks of {covered.rows} rows in all, but the "
@@ -66,6 +66,7 @@ def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar
         )
     bar.set_postfix_str("", refresh=False)
     bar.unpause()
+    return seen
 
 
 def stream(
@@ -96,8 +97,9 @@ def stream(
     """
     if not isinstance(model, ConjugateModel):
         raise TypeError(f"stream needs a conjugate model, not a {type(model).__name__}")
-    if is_traced(model):
+    if is_traced(model) and not spans_hosts(model):
         raise TypeError("stream cannot be traced; under jit or grad, use `update`")
+    require_concrete("stream into", model)
     if isinstance(chunks, Mapping):
         raise TypeError("chunks must be an iterable of dicts; for one dict, use `update(**chunk)`")
     if not isinstance(every, numbers.Integral) or every < 1:
@@ -110,13 +112,13 @@ def stream(
     buffer, position = RowBuffer(model), written
     with tqdm(initial=position.rows, unit="row", unit_scale=True, disable=not progress) as bar:
         if position.chunks:
-            _skip(model, chunks, position, bar)
+            position = written = _skip(model, chunks, position, bar)
         for chunk in chunks:
             with _naming(position.chunks):
                 table = _read(buffer.model, chunk)
                 verify_rows(table)  # on the device, its rows will be mixed with others
             buffer.add(table, position.chunks)
-            position = position.after(table.columns[0])
+            position = position.after(table) if file else Position(position.chunks + 1)
             bar.update(len(table))
             if file and position.chunks % every == 0:
                 file.write(buffer.flushed(), written := position)

@@ -12,7 +12,7 @@ from scipy import integrate
 import prmljax as pj
 from tests.oracle import assert_within_budget, exactly, member
 from tests.registry.families import FAMILIES, each
-from tests.tracing import QUICK_COMPILE
+from tests.tracing import QUICK_OPTIONS
 
 SIZE = 24
 
@@ -32,7 +32,7 @@ def test_over_the_whole_range(case, dtype):
     }
 
     # The draws only say where to look, and optimising a sampler takes seconds.
-    draw = jax.jit(lambda d: d.sample(jax.random.key(0)), compiler_options=QUICK_COMPILE)
+    draw = jax.jit(lambda d: d.sample(jax.random.key(0)), compiler_options=QUICK_OPTIONS)
     x = jax.device_get(draw(case.cls(**params)))
 
     @jax.jit
@@ -40,7 +40,8 @@ def test_over_the_whole_range(case, dtype):
         d = case.cls(**params)
 
         def scaled(factor):
-            value = jnp.where(moved, (params[first].T * factor).T, params[first])
+            with jax.numpy_rank_promotion("allow"):
+                value = jnp.where(moved, (params[first].T * factor).T, params[first])
             return case.cls(**params | {first: value}).log_prob(x)
 
         value, pullback = jax.vjp(scaled, np.ones(SIZE, dtype))

@@ -54,7 +54,7 @@ def test_pathwise_gradients_are_unbiased(case):
         x, change = jax.jvp(lambda t: at(t).sample(KEY, DRAWS), (t,), (jnp.ones_like(t),))
         value, pathwise = jax.jvp(f, (x,), (change,))
         score = jax.jacfwd(lambda t: at(t).log_prob(x))(t)
-        return pathwise, (value - value.mean(0)) * score
+        return pathwise, (value - value.mean(0, keepdims=True)) * score
 
     pathwise, by_score = both(jnp.float32(0))
     assert (pathwise != 0).any(0).all()

@@ -68,7 +68,8 @@ def test_gaussian_means_far_from_the_prior_and_their_derivative():
 
 def test_members_that_do_not_differ_give_a_narrow_prior():
     model = pj.BinomialModel.noninformative().update(np.full((1, 70), 10), total_count=40)
-    result = pj.empirical_bayes(model)
+    with pytest.warns(UserWarning, match="vary no more than with fixed chances"):
+        result = pj.empirical_bayes(model)
     np.testing.assert_allclose(result.value.mean, 0.25, rtol=1e-3)
     np.testing.assert_allclose(-result.loss, 70 * stats.binom.logpmf(10, 40, 0.25), rtol=1e-4)
 

@@ -101,7 +101,8 @@ def test_data_far_from_the_start(offset):
     assert result.converged
     np.testing.assert_allclose(result.value.loc, x.mean(), rtol=1e-6)
     np.testing.assert_allclose(result.value.scale, x.std(), rtol=1e-3)
-    assert not pj.maximum_likelihood(pj.Normal(0, 1), x, optimizer=SLOW).converged
+    with pytest.warns(UserWarning, match="not converged in 1000 steps"):
+        assert not pj.maximum_likelihood(pj.Normal(0, 1), x, optimizer=SLOW).converged
 
 
 def test_weights_and_their_implicit_derivatives():
@@ -139,7 +140,8 @@ def test_a_network_beside_a_distribution():
         return -model["noise"].log_prob(y - jax.vmap(model["net"])(x)).mean()
 
     init = {"net": eqx.nn.MLP(1, "scalar", 8, 1, jnp.tanh, key=KEY), "noise": pj.Normal(0, 1)}
-    result = pj.minimize(loss, init, optimizer=optax.adam(0.02), frozen=("noise.loc",))
+    with pytest.warns(UserWarning, match="not converged in 1000 steps"):
+        result = pj.minimize(loss, init, optimizer=optax.adam(0.02), frozen=("noise.loc",))
     np.testing.assert_allclose(result.value["noise"].scale, 0.1, rtol=0.15)
     assert result.value["noise"].loc == 0
 
@@ -166,16 +168,21 @@ def test_the_nile_variances():
 
 
 def test_a_step_to_nan_ends_at_the_last_good_value():
-    result = pj.minimize(lambda x: x + 0 * jnp.log(x), 2.5, optimizer=optax.sgd(1.0), steps=5)
+    with pytest.warns(UserWarning, match="step 3 gave NaN"):
+        result = pj.minimize(lambda x: x + 0 * jnp.log(x), 2.5, optimizer=optax.sgd(1.0), steps=5)
     assert (result.value, result.loss, result.steps, result.converged) == (0.5, 0.5, 2, False)
     np.testing.assert_array_equal(result.history, [1.5, 0.5, np.nan, np.nan, np.nan])
 
 
 def test_too_few_or_too_small_steps_have_not_converged():
     for optimizer in optax.sgd(1e-3), optax.sgd(1e-12):
-        assert not pj.minimize(lambda x: (x - 3) ** 2, 1.0, optimizer=optimizer, steps=50).converged
+        with pytest.warns(UserWarning, match="not converged in 50"):
+            assert not pj.minimize(
+                lambda x: (x - 3) ** 2, 1.0, optimizer=optimizer, steps=50
+            ).converged
 
 
+@pytest.mark.filterwarnings("ignore:m.*(not converged|no step lowers|no finite opt|gave NaN)")
 def test_no_false_convergence():
     assert not pj.maximum_likelihood(pj.Normal(0, 1), np.full(500, 2.0)).converged
     assert not pj.minimize(jnp.negative, 0.0, steps=20).converged
@@ -193,12 +200,16 @@ def test_a_start_at_the_minimum_has_converged():
 def test_the_natural_gradient_of_a_kl_divergence_points_at_the_target():
     target = pj.MultivariateNormal([3, -1], [[2, 1], [1, 3]])
     start = pj.MultivariateNormal([0, 0], np.eye(2))
-    half = pj.natural_gradient(
-        lambda d: pj.kl_divergence(d, target), start, learning_rate=0.5, steps=1
-    )
+    with pytest.warns(UserWarning, match="not converged in 1 step"):
+        half = pj.natural_gradient(
+            lambda d: pj.kl_divergence(d, target), start, learning_rate=0.5, steps=1
+        )
     middle = jax.tree.map(lambda a, b: (a + b) / 2, start.natural_params, target.natural_params)
     chex.assert_trees_all_close(half.value.natural_params, middle, atol=1e-5)
-    wild = pj.natural_gradient(lambda d: -d.rate, pj.Exponential(1), learning_rate=-5.0, steps=9)
+    with pytest.warns(UserWarning, match="step 1 gave NaN"):
+        wild = pj.natural_gradient(
+            lambda d: -d.rate, pj.Exponential(1), learning_rate=-5.0, steps=9
+        )
     assert (wild.value.rate, wild.converged) == (1, False)
 
 
@@ -206,7 +217,8 @@ def test_only_a_progress_bar_calls_back(capsys):
     assert_plain_float32(
         lambda x: pj.maximum_likelihood(pj.Normal(x[0], 1), x, optimizer=optax.sgd(0.1)).value, X
     )
-    pj.minimize(jnp.square, 1.0, optimizer=optax.sgd(1e-3), steps=250, progress=True)
+    with pytest.warns(UserWarning, match="not converged in 250"):
+        pj.minimize(jnp.square, 1.0, optimizer=optax.sgd(1e-3), steps=250, progress=True)
     jax.effects_barrier()
     assert "250/250" in capsys.readouterr().err
 

@@ -47,7 +47,8 @@ def test_a_nonlinear_root_of_a_pytree_from_keys():
 
 def test_late_small_steps_are_not_rounded_away(dtype):
     xs = np.repeat([100.0, 101.0], 10**6)
-    result = pj.robbins_monro(lambda mean, x: mean - x, 0, xs, pj.PowerSchedule(1))
+    with pytest.warns(UserWarning, match="still far from 0"):
+        result = pj.robbins_monro(lambda mean, x: mean - x, 0, xs, pj.PowerSchedule(1))
     np.testing.assert_allclose(result.value, 100.5, rtol=2e-7)
 
 

@@ -61,3 +61,21 @@ def test_an_unknown_name_is_an_attribute_error():
     assert set(dir(pj)) >= {"Beta", "plot"}
     with pytest.raises(AttributeError, match="no attribute 'Betta'"):
         pj.Betta  # noqa: B018
+
+
+@pytest.mark.logic
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def test_a_device_that_runs_out_of_memory_raises():
+    program = """
+import resource, jax, prmljax as pj
+jax.numpy.ones(1).block_until_ready()
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 3 * 2**30,) * 2)
+try:
+    pj.NormalModel.noninformative().update([1.0], groups=[0], num_groups=2**29)
+except (jax.errors.JaxRuntimeError, MemoryError):
+    print("raised")
+"""
+    options = {"capture_output": True, "text": True, "env": os.environ | {"JAX_PLATFORMS": "cpu"}}
+    run = subprocess.run([sys.executable, "-c", program], timeout=120, **options)
+    assert run.stdout == "raised\n", run.stderr

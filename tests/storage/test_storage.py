@@ -212,3 +212,10 @@ def test_saving_again_keeps_a_link_and_the_permissions(tmp_path):
     pj.save(tmp_path / "link", made("Gamma"))
     assert isinstance(pj.load(tmp_path / "d"), pj.Gamma)
     assert (tmp_path / "d").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_save_syncs_the_file_and_then_its_folder(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    pj.save(tmp_path / "d", made("Beta"))
+    assert synced == [(tmp_path / "d").stat().st_ino, tmp_path.stat().st_ino]

@@ -134,7 +134,7 @@ def test_parquet_with_nulls(start, tmp_path):
         ({"x": [1, 2], "groups": [-1, 0]}, ValueError, r"groups\[0\] is -1"),
         ({"x": [1], "groups": [-2], "missing": "omit"}, ValueError, r"groups\[0\] is -2"),
         ({"x": [1], "groups": [0], "weights": [-1]}, ValueError, r"weights\[0\] is -1"),
-        ({"x": [1], "groups": [0], "num_groups": 9}, ValueError, "do not broadcast"),
+        ({"x": [[1, 2]], "groups": None, "num_groups": None}, ValueError, "do not broadcast"),
         ({"x": [1, 2], "groups": [0]}, ValueError, "x has 2 rows"),
         ({"x": [1], "group": [0]}, TypeError, "unexpected keyword argument 'group'"),
         ([1, 2], TypeError, "must be a dict"),
@@ -204,7 +204,7 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept(start, tmp_path):
         (start, given[::-1], "starts with other values"),
         (start, [chunk | {"x": chunk["x"] + 1} for chunk in given], "starts with other values"),
         (pj.ExponentialModel.noninformative(), given, "holds a NormalModel"),
-        (start.broadcast_to(3), given, r"batch shape \(5,\)"),
+        (start.broadcast_to(7), given, r"batch shape \(5,\)"),
         (stream(start, given[:1]), given, "started with a count of 0"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -220,3 +220,17 @@ def test_an_unusable_path_fails_before_any_chunk_is_read(start, tmp_path):
     with pytest.raises(FileNotFoundError, match="no directory"):
         stream(start, given, checkpoint=tmp_path / "absent" / "c")
     assert len(list(given)) == 2
+
+
+@pytest.mark.logic
+def test_a_checkpoint_identifies_all_its_data(tmp_path, dtype):
+    x, ids, start = np.arange(600.0), np.arange(600) % 3, pj.NormalModel.noninformative()
+    chunk, path = {"x": x, "groups": ids, "num_groups": 3, "weights": 1 + ids}, tmp_path / "c"
+    stream(start.update([1, 2]), [chunk], checkpoint=path)
+    for change in {"x": x + (x == 599)}, {"groups": ids[::-1]}, {"weights": 1}, {"x": x + 1e-9}:
+        with pytest.raises(ValueError, match="starts with other values"):
+            stream(start.update([1, 2]), [chunk | change], checkpoint=path)
+    with pytest.raises(ValueError, match="started with other data"):
+        stream(start.update([1, 5]), [chunk], checkpoint=path)
+    same = chunk | {"x": x.astype("f4"), "groups": ids.tolist()}
+    assert stream(start.update([1, 2]), [same], checkpoint=path).count.tolist() == [202, 402, 602]

@@ -54,6 +54,7 @@ class Beta(Univariate, BregmanFamily):
     _example: ClassVar = 0.7, 40.0
     _vague: ClassVar = {"alpha": 0.5, "beta": 0.5}
     _from_scipy: ClassVar = {"beta": lambda a, b: Beta(a, b)}
+    _strengths: ClassVar = ({"alpha": 1, "beta": 1},)
 
     def __init__(self, alpha: Numbers, beta: Numbers) -> None:
         self._store(alpha=alpha, beta=beta)
@@ -107,11 +108,15 @@ class Beta(Univariate, BregmanFamily):
     def _inverse_tails(self, p: Array, q: Array) -> Array:
         return beta_point(self.alpha, self.beta, beta_offset(self.alpha, self.beta, p, q))[0]
 
+    @property
+    def _link_centre(self) -> Array:
+        return log_ratio(self.alpha, self.beta)
+
     def _link_cdf(self, t: Array) -> Array:
-        return beta_local(self.alpha, self.beta, t - log_ratio(self.alpha, self.beta))[0].cdf()
+        return beta_local(self.alpha, self.beta, t)[0].cdf()
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
-        return beta_offset(self.alpha, self.beta, p, q) + log_ratio(self.alpha, self.beta)
+        return beta_offset(self.alpha, self.beta, p, q)
 
     def _natural(self) -> Arrays:
         return self.alpha, self.beta

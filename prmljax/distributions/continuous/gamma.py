@@ -49,6 +49,7 @@ class Gamma(Univariate, BregmanFamily):
         "gamma": lambda a, scale: Gamma(a, 1 / scale),
         "chi2": lambda df, scale: Gamma(df / 2, 0.5 / scale),
     }
+    _strengths: ClassVar = ({"concentration": 1, "rate": 1},)
 
     def __init__(self, concentration: Numbers, rate: Numbers) -> None:
         self._store(concentration=concentration, rate=rate)
@@ -92,12 +93,15 @@ class Gamma(Univariate, BregmanFamily):
     def _inverse_tails(self, p: Array, q: Array) -> Array:
         return times_exp(self.mean, gamma_offset(self.concentration, p, q))
 
+    @property
+    def _link_centre(self) -> Array:
+        return log_ratio(self.concentration, self.rate)
+
     def _link_cdf(self, t: Array) -> Array:
-        a = self.concentration
-        return gamma_local(a, t - log_ratio(a, self.rate))[0].cdf()
+        return gamma_local(self.concentration, t)[0].cdf()
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
-        return gamma_offset(self.concentration, p, q) + log_ratio(self.concentration, self.rate)
+        return gamma_offset(self.concentration, p, q)
 
     def _natural(self) -> Arrays:
         return self.concentration, -self.rate

@@ -38,6 +38,7 @@ class InverseGamma(Univariate, BregmanFamily):
     _example: ClassVar = 3.0, 2.0
     _vague: ClassVar = {"concentration": 0.5, "scale": 0}
     _from_scipy: ClassVar = {"invgamma": lambda a, scale: InverseGamma(a, scale)}
+    _strengths: ClassVar = ({"concentration": 1, "scale": 1},)
 
     def __init__(self, concentration: Numbers, scale: Numbers) -> None:
         self._store(concentration=concentration, scale=scale)
@@ -88,6 +89,10 @@ class InverseGamma(Univariate, BregmanFamily):
 
     def _inverse_tails(self, p: Array, q: Array) -> Array:
         return self._at_offset(gamma_offset(self.concentration, q, p))
+
+    @property
+    def _link_centre(self) -> Array:
+        return -self._reciprocal()._link_centre
 
     def _link_cdf(self, t: Array) -> Array:
         return 1 - self._reciprocal()._link_cdf(-t)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import from_params, parameter
-from prmljax.core.estimation import Estimate, if_finite
+from prmljax.core.estimation import Estimate, at_limit, if_finite
 from prmljax.core.registry import register
 from prmljax.core.univariate import Univariate
 from prmljax.data.averages import Range, means, solve_score
@@ -15,7 +15,7 @@ from prmljax.data.inputs import Arrays, Frozen, Numbers
 from prmljax.data.pytree import assemble, fields_of
 from prmljax.data.rows import Rows
 from prmljax.distributions.continuous.inverse_gamma import InverseGamma
-from prmljax.numerics.elementary import divide, log_growth, log_ratio, times_exp
+from prmljax.numerics.elementary import divide, log_growth, log_ratio, share, times_exp
 from prmljax.numerics.random.samplers import exponential_draw, keep_positive
 from prmljax.numerics.special.quantiles import log_levels
 from prmljax.numerics.special.saddle import deviance
@@ -36,8 +36,12 @@ class Lomax(Univariate):
     concentration: Array = parameter(positive)
     scale: Array = parameter(positive)
     support = nonnegative
-    _limit: ClassVar = "the tail is no heavier than an exponential's; the result is at that limit"
+    _limits: ClassVar = (
+        at_limit("the tail is no heavier than an exponential's"),
+        at_limit("rows of 0 draw the scale to 0"),
+    )
     _from_scipy: ClassVar = {"lomax": lambda c, scale: Lomax(c, scale)}
+    _strengths: ClassVar = ({"concentration": 1, "scale": 1},)
 
     def __init__(self, concentration: Numbers, scale: Numbers) -> None:
         self._store(concentration=concentration, scale=scale)
@@ -86,15 +90,16 @@ class Lomax(Univariate):
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         count, (mean,) = means(rows, lambda x: (x,))
         scale, flags = self.scale, list[Array]()
-        within = Range(jnp.maximum(mean * 1e-30, jnp.finfo(mean.dtype).tiny), mean)
+        within = Range(jnp.maximum(mean * 1e-35, jnp.finfo(mean.dtype).tiny), mean)
         if "scale" not in frozen and "concentration" in frozen:
             a, start = self.concentration, mean * self.concentration
             within = within._replace(scale=mean + start)
             scale, *flags = solve_score(rows, _at_concentration, jnp.positive, start, within, (a,))
         elif "scale" not in frozen:
-            scale, *flags = solve_score(
-                rows, _profiled, lambda y, h, d: y * divide(h, d), mean, within, ()
-            )
+            # No maximum lies far under the harmonic mean of the positive rows.
+            (inverse,) = means(rows, lambda x: (share((x > 0).astype(x.dtype), x),))[1]
+            start = 0.01 / inverse
+            scale, *flags = solve_score(rows, _profiled, _score_ratio, start, within, (), _loss)
         (hazard,) = means(rows, lambda x, scale: (log_growth(scale, x),), scale)[1]
         value = from_params(type(self), concentration=divide(1.0, hazard), scale=scale)
         return Estimate(value, if_finite(count, mean), *flags)
@@ -111,3 +116,12 @@ def _profiled(x: Array, scale: Array) -> Arrays:
     """y = x / (x + b), h = −ln(1 − y) and h − y. At the best a and b, ȳ h̄ is the mean of h − y."""
     y, hazard = divide(x, x + scale), log_growth(scale, x)
     return y, hazard, deviance(jnp.ones_like(y), divide(scale, x + scale), -y, -hazard)
+
+
+def _score_ratio(y: Array, hazard: Array, excess: Array) -> Array:
+    return y * divide(hazard, excess)
+
+
+def _loss(scale: Array, y: Array, hazard: Array, excess: Array) -> Array:
+    """Minus the mean log-likelihood at the best a, less 1."""
+    return jnp.log(scale * hazard) + hazard

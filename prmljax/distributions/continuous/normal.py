@@ -8,13 +8,10 @@ from jax import Array
 
 from prmljax.core.batched import dtype_of, from_params, parameter
 from prmljax.core.bregman import BregmanFamily
-from prmljax.core.estimation import least_scale
 from prmljax.core.registry import register
 from prmljax.core.univariate import Symmetric
 from prmljax.data.constraints import positive, real
 from prmljax.data.inputs import Arrays, Frozen, Numbers, exactly_one, parameters
-from prmljax.data.pytree import replace
-from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import LOG_2PI, divide, log_ratio, sqrt
 from prmljax.numerics.special.quantiles import normal_quantile
 from prmljax.numerics.special.saddle import deviance
@@ -38,6 +35,7 @@ class Normal(Symmetric, BregmanFamily):
     support = real
     _example: ClassVar = 1.5, 0.5
     _from_scipy: ClassVar = {"norm": lambda loc, scale: Normal(loc, scale)}
+    _strengths: ClassVar = ({"scale": -0.5},)
 
     def __init__(
         self,
@@ -121,12 +119,6 @@ class Normal(Symmetric, BregmanFamily):
     def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
         offset = centre[0] - self.loc if "loc" in frozen else 0
         return from_params(type(self), loc=centre[0], scale=sqrt(spread[0] + offset**2))
-
-    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
-        new = self._estimate(rows, frozen).value
-        least = least_scale(floor, new.loc)
-        collapsed = (new.scale < least) & ("scale" not in frozen)
-        return replace(new, scale=jnp.maximum(new.scale, least)), collapsed
 
     def _to_scipy(self, stats: Any) -> Any:
         return stats.norm(self.loc, self.scale)

@@ -11,10 +11,10 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from prmljax.core.distribution import Distribution
-from prmljax.core.estimation import Estimate, if_finite, least_scale
+from prmljax.core.estimation import Estimate, collapse_bounds, if_finite
 from prmljax.data.averages import means
 from prmljax.data.inputs import Frozen
 from prmljax.data.rows import Rows
@@ -30,11 +30,14 @@ from prmljax.numerics.elementary import (
 )
 from prmljax.numerics.linalg import matrices
 from prmljax.numerics.reductions.summation import Outer
-from prmljax.numerics.solvers.fixed_point import solve_fixed_point
+from prmljax.numerics.solvers.fixed_point import fixed_point, iterate_members
 from prmljax.numerics.special.saddle import deviance, digamma_lag
 from prmljax.numerics.special.tails import student_log_density
 
 _FIRST_DF = 4.0
+# Whether to start afresh, the ξ / D to hold, and the side to start on. A held ξ is then set free.
+# The Cauchy has one maximum, and finds a majority; a heavier tail finds a smaller cluster.
+_STAGES = (1, 0, 0), (1, 1, 0), (0, 0, 0), (1, 4, 1), (0, 0, 1), (1, 4, -1), (0, 0, -1)
 _DAMPING = 1e-3  # keeps the scatter definite while one far row still dominates it
 
 
@@ -54,14 +57,13 @@ class _Point(NamedTuple):
         """Below this, the t and the Gaussian have one likelihood as far as floats can tell."""
         return epsilon(self.xi) ** 0.6
 
-    def moving(self, old: "_Point") -> Array:
+    def change(self, old: "_Point") -> Array:
         unit = matrices.diagonal(self.factor)
         steps = abs(self.loc - old.loc), abs(self.factor - old.factor).max(-1)
-        width = jnp.sqrt(matrices.square_norm(self.factor))
+        width = abs(self.factor).max(-1)
         shrunk = abs(unit - matrices.diagonal(old.factor)) / (8 * unit)
         size = jnp.maximum(jnp.maximum(*steps) / width, shrunk).max(-1)
-        size = jnp.maximum(size, abs(self.xi - old.xi) / (1 + self.xi))
-        return size > epsilon(size) ** 0.75
+        return jnp.maximum(size, abs(self.xi - old.xi) / (1 + self.xi))
 
 
 def _holds_scale(frozen: Frozen) -> bool:
@@ -76,28 +78,38 @@ def _product(left: Array, right: Array) -> Array | Outer:
     return Outer(left, right) if left.shape[-1] > 1 else matrices.outer(left, right)
 
 
-def _gaussian(given: Parameters, rows: Rows, frozen: Frozen) -> tuple[Array, Array, Array]:
-    """The total weight, and the location and covariance that a Gaussian would fit."""
-    count, (loc,) = means(rows, lambda x: (_vector(rows, x),))
-    loc = given.loc if "loc" in frozen else loc
+class _Gaussian(NamedTuple):
+    """What a Gaussian would fit. The covariance is in units that keep its squares in range."""
 
-    def about(x: Array, loc: Array) -> tuple:
-        offset = _vector(rows, x) - loc
-        return offset, _product(offset, offset)
+    weight: Array
+    loc: Array
+    unit: Array
+    covariance: Array
 
-    shift, square = means(rows, about, loc)[1]
-    if "loc" in frozen:
-        return count, loc, square
-    constant = shift**2 >= (1 - 16 * epsilon(shift)) * matrices.diagonal(square)
-    covariance = jnp.where(constant[..., None], 0, square - matrices.outer(shift))
-    return if_finite(count, square), loc + shift, covariance
+    @classmethod
+    def of(cls, given: Parameters, rows: Rows, frozen: Frozen) -> "_Gaussian":
+        count, (loc,) = means(rows, lambda x: (_vector(rows, x),))
+        loc = given.loc if "loc" in frozen else loc
+        (unit,) = means(rows, lambda x, loc: (abs(_vector(rows, x) - loc),), loc)[1]
+        unit = lax.stop_gradient(jnp.where(unit == 0, 1, unit))
 
+        def about(x: Array, loc: Array, unit: Array) -> tuple:
+            offset = divide(_vector(rows, x) - loc, unit)
+            return offset, _product(offset, offset)
 
-def _start(given: Parameters, loc: Array, covariance: Array, frozen: Frozen) -> _Point:
-    """Without correlations, as one far row can make the covariance singular in floats."""
-    factor = jnp.sqrt(matrices.diagonal(covariance))[..., None] * matrices.identity_like(covariance)
-    df = given.df if "df" in frozen else jnp.full_like(given.df, _FIRST_DF)
-    return _Point(1 / df, loc, given.factor if _holds_scale(frozen) else factor)
+        shift, square = means(rows, about, loc, unit)[1]
+        if "loc" in frozen:
+            return cls(count, loc, unit, square)
+        constant = shift**2 >= (1 - 16 * epsilon(shift)) * matrices.diagonal(square)
+        covariance = jnp.where(constant[..., None], 0, square - matrices.outer(shift))
+        return cls(if_finite(count, square), loc + unit * shift, unit, covariance)
+
+    def start(self, given: Parameters, frozen: Frozen) -> _Point:
+        """Without correlations, as one far row can make the covariance singular in floats."""
+        spread = self.unit * jnp.sqrt(matrices.diagonal(self.covariance))
+        factor = spread[..., None] * matrices.identity_like(self.covariance)
+        df = given.df if "df" in frozen else jnp.full_like(given.df, _FIRST_DF)
+        return _Point(1 / df, self.loc, given.factor if _holds_scale(frozen) else factor)
 
 
 def _update(frozen: Frozen, at: _Point, params: tuple[Rows, Parameters]) -> _Point:
@@ -106,11 +118,15 @@ def _update(frozen: Frozen, at: _Point, params: tuple[Rows, Parameters]) -> _Poi
 
     def term(x: Array, xi: Array, loc: Array, factor: Array) -> tuple:
         z = matrices.solve(factor, _vector(rows, x) - loc)
-        square = matrices.square_norm(z).clip(max=1e30)
+        # Far out only the logarithm of the distance matters, and its square would overflow.
+        beyond = jnp.maximum(abs(z).max(-1) / 1e15, 1)
+        z = divide(z, beyond[..., None])
+        square = matrices.square_norm(z)
         inverse = divide(1.0, 1 + xi * square)
         u, excess = (1 + xi * dim) * inverse, xi * (dim - square) * inverse
         pulled = u[..., None] * z
-        return u, pulled, _product(pulled, z), deviance(jnp.ones_like(u), u, excess), excess**2
+        loss = deviance(jnp.ones_like(u), u, excess) + 2 * jnp.log(beyond)
+        return u, pulled, _product(pulled, z), loss, excess**2
 
     mass, pull, scatter, loss, spread = means(rows, term, xi, at.loc, at.factor)[1]
     shift = jnp.zeros_like(pull) if "loc" in frozen else share(pull, mass[..., None])
@@ -135,12 +151,62 @@ def _parameters(at: _Point, given: Parameters, frozen: Frozen) -> Parameters:
     return Parameters(df, at.loc, at.factor)
 
 
-def _mean_log_likelihood(d: Parameters, rows: Rows) -> Array:
-    def term(x: Array, df: Array, loc: Array, factor: Array) -> tuple[Array]:
-        return (student_log_density(df, matrices.solve(factor, _vector(rows, x) - loc)),)
+def _fit_and_ties(d: Parameters, rows: Rows) -> tuple[Array, Array]:
+    """The mean log-likelihood, and the share of the rows that lie on the location."""
+
+    def term(x: Array, df: Array, loc: Array, factor: Array) -> tuple[Array, Array]:
+        z = matrices.solve(factor, _vector(rows, x) - loc)
+        return student_log_density(df, z), (abs(z).max(-1) < 1e-4).astype(z.dtype)
 
     d, rows = jax.lax.stop_gradient((d, rows))
-    return means(rows, term, *d)[1][0] - matrices.half_log_det(d.factor)
+    density, tied = means(rows, term, *d)[1]
+    return density - matrices.half_log_det(d.factor), tied
+
+
+def _search(gaussian: _Gaussian, rows: Rows, given: Parameters, frozen: Frozen) -> tuple:
+    """The best regular maximum that the `_STAGES` find, its score, and whether it converged."""
+    first, dim = gaussian.start(given, frozen), given.loc.shape[-1]
+    # Far clusters make the covariance nearly one line, along which its first column points.
+    axis = gaussian.unit * gaussian.covariance[..., 0] * lax.rsqrt(gaussian.covariance[..., :1, 0])
+
+    def stage(state: tuple, plan: Array) -> tuple[tuple, None]:
+        (at, best, score, converged, doubt), (restart, xi, side) = state, plan
+        held = xi > 0
+        start = first._replace(loc=first.loc + side * axis * float("loc" not in frozen))
+        start = start._replace(
+            factor=start.factor / (1 + 3 * abs(side) * float(not _holds_scale(frozen)))
+        )
+        start = start if "df" in frozen else start._replace(xi=jnp.where(held, dim * xi, start.xi))
+        at = tree_where(restart > 0, start, at)
+
+        def update(old: _Point) -> _Point:
+            new = _update(frozen, old, (rows, given))
+            return new._replace(xi=jnp.where(held, old.xi, new.xi))
+
+        def moving(new: _Point, old: _Point) -> Array:
+            return new.change(old) > jnp.where(held, 0.01, epsilon(xi) ** 0.75)
+
+        active = jnp.where(side != 0, doubt, ("df" not in frozen) | jnp.isnan(score))
+        at, done = iterate_members(update, moving, at, active, jnp.where(held, 200, 1000))
+        found = _parameters(at, given, frozen)
+        level, tied = _fit_and_ties(found, rows)
+        regular = jnp.isfinite(level)
+        if not _holds_scale(frozen):  # ties, or rows in a plane, let the scale fall without end
+            pivots = matrices.diagonal(at.factor)
+            regular &= (pivots > epsilon(pivots) * abs(at.loc) / 8).all(-1)
+            regular &= matrices.has_full_rank(divide(at.factor, pivots[..., None]))
+            regular &= tied * (1 + dim * at.xi) < 1
+        level = jnp.where(regular, level, -jnp.inf)
+        gain = level - score > 16 * epsilon(level) * (1 + abs(level))
+        take = jnp.isnan(score) | (active & ~held & done & (gain | (regular & ~converged)))
+        best, score, converged = tree_where(take, (at, level, done), (best, score, converged))
+        # Clusters show as a very heavy tail, or as none.
+        doubt = (best.xi > 0.7) | ((best.xi <= best.least_xi) & ("df" not in frozen))
+        return (at, best, score, converged, jnp.where(side == 0, doubt, state[4])), None
+
+    no = jnp.zeros_like(first.xi, bool)
+    state = first, first, jnp.full_like(first.xi, jnp.nan), no, no
+    return lax.scan(stage, state, jnp.asarray(_STAGES, first.xi.dtype))[0][1:4]
 
 
 class ScaleMixture(Distribution):
@@ -154,27 +220,23 @@ class ScaleMixture(Distribution):
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         given = self._as_vector()
-        count, loc, covariance = _gaussian(given, rows, frozen)
-        start = _start(given, loc, covariance, frozen)
-        at, converged = solve_fixed_point(
-            partial(_update, frozen), _Point.moving, start, (rows, given)
-        )
-        found = _parameters(at, given, frozen)
+        gaussian = count, loc, unit, covariance = _Gaussian.of(given, rows, frozen)
+        at, score, converged = _search(*lax.stop_gradient((gaussian, rows, given)), frozen)
+        found = _parameters(fixed_point(partial(_update, frozen), at, (rows, given)), given, frozen)
+        regular = score > -jnp.inf
         if "df" not in frozen and not _holds_scale(frozen):
-            # The search is local, so the Gaussian limit is tried as well.
             trial = matrices.cholesky(jax.lax.stop_gradient(covariance))
-            level = -matrices.half_log_det(trial) - loc.shape[-1] * (LOG_2PI + 1) / 2
+            level = (
+                -matrices.half_log_det(unit[..., None] * trial) - loc.shape[-1] * (LOG_2PI + 1) / 2
+            )
             level -= 16 * epsilon(level) * (1 + abs(level))  # so that rounding never decides
-            light = (found.df == jnp.inf) | (level > _mean_log_likelihood(found, rows))
-            light &= matrices.has_full_rank(trial)
+            light = (
+                regular & ((found.df == jnp.inf) | (level > score)) & matrices.has_full_rank(trial)
+            )
             factor = matrices.cholesky(tree_where(light, covariance, matrices.identity_like(trial)))
-            found = tree_where(light, Parameters(jnp.full_like(count, jnp.inf), loc, factor), found)
-            converged |= light
-        if not _holds_scale(frozen):  # ties, or rows in a plane, let the scale fall without end
-            pivots = matrices.diagonal(found.factor)
-            apart = pivots > epsilon(pivots) * abs(found.loc) / 8
-            apart = apart.all(-1) & matrices.has_full_rank(found.factor)
-            found = found._replace(factor=nan_unless(trailing(apart, 2), found.factor))
+            limit = Parameters(jnp.full_like(count, jnp.inf), loc, unit[..., None] * factor)
+            found, converged = tree_where(light, limit, found), converged | light
+        found = found._replace(factor=nan_unless(trailing(regular, 2), found.factor))
         return Estimate(self._from_vector(found), count, converged)
 
     def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
@@ -186,16 +248,20 @@ class ScaleMixture(Distribution):
             old = old._replace(xi=jnp.maximum(old.xi, old.least_xi))
             new = _parameters(_update(frozen, old, (rows, given)), given, frozen)
             if "df" not in frozen:  # unlike the rest of the step, Newton's may lose likelihood
-                better = _mean_log_likelihood(new, rows) - _mean_log_likelihood(given, rows)
+                better = _fit_and_ties(new, rows)[0] - _fit_and_ties(given, rows)[0]
                 new = new._replace(df=jnp.where(better > -8 * epsilon(better), new.df, given.df))
             return new
 
         def afresh() -> Parameters:
-            start = _start(given, *_gaussian(given, rows, frozen)[1:], frozen)
-            return _parameters(start, given, frozen)
+            return _parameters(
+                _Gaussian.of(given, rows, frozen).start(given, frozen), given, frozen
+            )
 
         new = jax.lax.cond(warm, from_given, afresh)
-        lack = jnp.maximum(least_scale(floor, new.loc) - matrices.diagonal(new.factor), 0)
+        pivots, old = matrices.diagonal(new.factor), matrices.diagonal(given.factor)
+        least, held = collapse_bounds(floor, new.loc, old)
+        # A step shrinks the scale by a bounded factor, so one that is held is only seen to fall.
+        lack = jnp.where((pivots < least) | ((old <= held) & (pivots < old / 16)), held - pivots, 0)
         factor = new.factor + lack[..., None] * matrices.identity_like(new.factor)
         collapsed = (lack > 0).any(-1) & (not _holds_scale(frozen))
         return self._from_vector(new._replace(factor=factor)), collapsed

@@ -149,4 +149,6 @@ class VonMises(Univariate, BregmanFamily):
         return from_params(type(self), loc=angle, concentration=kappa)
 
     def _to_scipy(self, stats: Any) -> Any:
-        return stats.vonmises(self.concentration, self.loc)
+        from prmljax.distributions.continuous.scipy_von_mises import periodic_von_mises
+
+        return periodic_von_mises(self.concentration, self.loc)

@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,7 +19,9 @@ from prmljax.numerics.elementary import (
     sigmoid,
     softplus,
     times_log,
+    trailing,
 )
+from prmljax.numerics.modes import jit
 from prmljax.numerics.special.saddle import beta_log_normalizer, split_deviance
 
 
@@ -92,12 +93,15 @@ class BernoulliTrials(Counting, Trials):
     def _host_chance(self) -> Any:
         return np.exp(-np.logaddexp(0, -self.logits)) if self._probs is None else self._probs
 
+    def _fisher(self) -> Array:
+        return trailing(self.variance, 2)
 
-@jax.jit
+
+@jit
 def _probs(d: BernoulliTrials) -> Array:
     return d._chances()[0]
 
 
-@jax.jit
+@jit
 def _logits(d: BernoulliTrials) -> Array:
     return jnp.subtract(*d._chances()[2:])

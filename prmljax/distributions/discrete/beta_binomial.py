@@ -35,8 +35,9 @@ class BetaBinomial(FixedTotal):
     alpha: Array = parameter(positive)
     beta: Array = parameter(positive)
     _schema: ClassVar = SUCCESSES
-    _limit: ClassVar = dirichlet_evidence.LIMIT
+    _limits: ClassVar = dirichlet_evidence.LIMITS
     _from_scipy: ClassVar = {"betabinom": lambda n, a, b: BetaBinomial(n, a, b)}
+    _strengths: ClassVar = ({"alpha": 1, "beta": 1},)
 
     def __init__(self, total_count: Numbers, alpha: Numbers, beta: Numbers) -> None:
         self._store(total_count=total_count, alpha=alpha, beta=beta)

@@ -26,6 +26,11 @@ def class_schema(classes: int) -> Schema:
     return Schema((("x", up_to(classes - 1)),), coded=True)
 
 
+def require_exact_classes(classes: int, dtype: np.dtype) -> None:
+    if classes > 2 / np.finfo(dtype).eps:
+        raise ValueError(f"{dtype} cannot tell {classes} classes apart; turn on jax_enable_x64")
+
+
 @register("Categorical")
 @final
 class Categorical(CategoricalTrials):
@@ -71,12 +76,14 @@ class Categorical(CategoricalTrials):
         return -times_log(*self._chances()).sum(-1)
 
     def _log_prob(self, x: Array) -> Array:
+        require_exact_classes(self._classes, x.dtype)
         return pick(self._chances()[1], x.astype(jnp.int32))
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return categorical_draw(key, self._chances()[0], shape)
 
     def _stats(self, x: Array) -> Arrays:
+        require_exact_classes(self._classes, x.dtype)
         return ((x[..., None] == self._indices()[:-1]).astype(x.dtype),)
 
     @property

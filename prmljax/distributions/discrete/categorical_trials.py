@@ -2,18 +2,19 @@
 
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from prmljax.core.batched import each_member, parameter
 from prmljax.data.constraints import logit_vector, simplex
-from prmljax.data.inputs import Arrays, Frozen
+from prmljax.data.inputs import Arrays, Frozen, is_traced, require
 from prmljax.distributions.discrete.totals import Trials
 from prmljax.numerics.elementary import epsilon, log, nan_unless, times_log, trailing
+from prmljax.numerics.modes import jit
 from prmljax.numerics.special.saddle import deviance
 from prmljax.numerics.special.simplex import (
+    choice_covariance,
     dirichlet_log_normalizer,
     log_softmax,
     shares,
@@ -59,8 +60,24 @@ class CategoricalTrials(Trials):
         each = deviance(p, q, log_m=log_q).sum(-1)
         return nan_unless(self._trials() == other._trials(), times_log(self._trials(), each))
 
+    @property
+    def natural_params(self) -> Arrays:
+        """η, the log odds against the last class, which must therefore be possible."""
+        given = self._logits if self._probs is None else self._probs
+        if not is_traced(given):
+            last = np.asarray(given)[..., -1]
+            never = np.asarray(given) == (-np.inf if self._probs is None else 0)
+            possible = ~never[..., -1] | never.all(-1)  # a member that is bad gives NaN
+            rule, hint = "possible, as η is the log odds against it", "; reorder or drop it"
+            require("the last class", rule, possible, last, hint)
+        return super().natural_params
+
+    def _fisher(self) -> Array:
+        return trailing(self._trials(), 2) * choice_covariance(self._chances()[0])[..., :-1, :-1]
+
     def _natural(self) -> Arrays:
-        return (self.logits[..., :-1] - self.logits[..., -1:],)
+        last = self.logits[..., -1:]
+        return (self.logits[..., :-1] - nan_unless(last > -jnp.inf, last),)
 
     def _from_natural(self, eta: Array) -> Self:
         logits = with_last_zero(eta)
@@ -99,6 +116,6 @@ class CategoricalTrials(Trials):
         return mass / mass.sum()
 
 
-@jax.jit
+@jit
 def _chances(d: CategoricalTrials) -> tuple[Array, Array]:
     return d._chances()

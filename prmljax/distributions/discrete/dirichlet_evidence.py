@@ -13,21 +13,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.estimation import Estimate, if_finite
+from prmljax.core.estimation import Estimate, at_limit, if_finite
 from prmljax.data.averages import Range, falling_step, means
 from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import divide, epsilon, log, share, trailing
 from prmljax.numerics.linalg.matrices import sum_last
-from prmljax.numerics.solvers.fixed_point import solve_fixed_point
+from prmljax.numerics.solvers.fixed_point import fixed_point
+from prmljax.numerics.solvers.profile import Found, Step, search_profile
 from prmljax.numerics.special.evidence import peak_growth
 from prmljax.numerics.special.saddle import deviance, digamma_lag
 from prmljax.numerics.special.simplex import shares
 
-LIMIT = (
-    "the counts vary no more than with fixed chances, or each row has one class, or a class never "
-    "occurs; the result is at that limit"
+LIMITS = (
+    at_limit("the counts vary no more than with fixed chances"),
+    at_limit("all the counts of each row are of one class"),
+    at_limit("a class never occurs"),
+    "the strength is not identified, as no row has more than one trial; it is set to 1",
 )
-Split = Callable[..., tuple[Array, ...]]
+ToCounts = Callable[..., tuple[Array, ...]]
 """Takes a row's columns to its counts: one vector, or two numbers."""
 
 
@@ -60,7 +63,7 @@ def _by_class(parts: tuple[Array, ...]) -> tuple[Array, Array, Array]:
     return jnp.where(place[:2] == 0, first, second), first + second, both
 
 
-def _terms(split: Split, with_penalty: bool, *at: Array) -> tuple[Array, ...]:
+def _terms(split: ToCounts, with_penalty: bool, *at: Array) -> tuple[Array, ...]:
     """For each class, the parts of the score and their slopes in ln A. The lags end with A's.
 
     The two parts of `dirichlet_penalty` may follow. The classes share an array, so that each step
@@ -88,58 +91,49 @@ class Problem(NamedTuple):
     known: tuple[Array, ...]
     seen: Array
     """The classes that occur."""
+    repeated: Array
+    """Whether any row has other than 0 or 1 trials."""
     within: Range
 
     @classmethod
-    def of(cls, split: Split, rows: Rows, known: tuple) -> tuple["Problem", Array, Array]:
-        """The problem, the rows' total weight, and ln α by the method of moments."""
+    def of(cls, split: ToCounts, rows: Rows, known: tuple) -> tuple["Problem", Array, Array]:
+        """The problem, the rows' total weight, and the logarithms of the pooled proportions."""
 
-        def excess(*at: Array) -> tuple[Array, Array]:
-            parts, probs = split(*at[:-1]), at[-1]
-            if len(parts) == 1:
-                n = sum_last(parts[0])
-                return sum_last((parts[0] - n[..., None] * probs) ** 2 / probs), n * (n - 1)
-            (x, y), (p, q) = parts, jnp.unstack(probs, axis=-1)
-            return (x * q - y * p) ** 2 / (p * q), (x + y) * (x + y - 1)
+        def sizes(*at: Array) -> tuple[Array, ...]:
+            parts = split(*at)
+            n = sum_last(parts[0]) if len(parts) == 1 else parts[0] + parts[1]
+            return *parts, n * abs(n - 1)
 
-        count, parts = means(rows, split, *known)
-        counts = lax.stop_gradient(_joined(parts))
+        count, (*parts, pairs) = means(rows, sizes, *known)
+        counts, pairs = lax.stop_gradient((_joined(tuple(parts)), pairs))
         seen, trials, eps = counts > 0, counts.sum(-1), epsilon(counts)
-        probs = jnp.where(seen, shares(counts), eps**2)
-        pearson, pairs = lax.stop_gradient(means(rows, excess, *known, probs)[1])
-        within = Range(jnp.full_like(trials, eps**0.5), 1 + pairs / trials)
-        correlation = (pearson / (seen.sum(-1) - 1).astype(trials.dtype) - trials) / pairs
-        total = 1 / jnp.nan_to_num(correlation).clip(0.01 / within.scale, 0.9) - 1
-        start = jnp.log(probs * total[..., None])
-        return cls(rows, known, seen, within), if_finite(count, counts), start
+        within = Range(jnp.full_like(trials, eps**0.5), 1 + share(pairs, trials))
+        start = jnp.log(jnp.where(seen, shares(counts), eps**2))
+        return cls(rows, known, seen, pairs > 0, within), if_finite(count, counts), start
 
-    def moving(self, new: Array, old: Array) -> Array:
-        totals = [_log_total(x) for x in (new, old)]
-        turn = abs((new - old) - trailing(totals[0] - totals[1], 1)).max(-1)
-        return self.within.moving(*totals) | (turn > epsilon(turn) ** 0.55)
+    def bounded(self, log_total: Array) -> Array:
+        """ln A within its range. Where the data cannot tell it, it is 0."""
+        informative = self.repeated & (self.seen.sum(-1) > 1)
+        return jnp.where(informative, log_total.clip(*self.within.ends), 0)
 
     def solution(self, log_alpha: Array) -> tuple[Array, Array]:
-        """α, and whether it is a maximum rather than next to a limit."""
-        total, inside = self.within.size(_log_total(log_alpha))
-        return shares(jnp.exp(log_alpha)) * total[..., None], inside & self.seen.all(-1)
+        """α, and the number of the limit that it is next to, or 0 at a maximum."""
+        total, end = self.within.size(_log_total(log_alpha))
+        limit = jnp.where(self.seen.all(-1), jnp.where(self.repeated, end, 4), 3)
+        return shares(jnp.exp(log_alpha)) * total[..., None], limit
 
 
-def newton_step(split: Split, log_alpha: Array, problem: Problem) -> Array:
-    """A Newton step in ln A at fixed proportions, and then one in the proportions."""
-    return step_and_penalty(split, log_alpha, problem, with_penalty=False)[0]
+def _newton_step(split: ToCounts, log_alpha: Array, problem: Problem, with_loss: bool) -> Step:
+    """A step in ln A at fixed proportions, and then one in the logarithms of those.
 
-
-def step_and_penalty(
-    split: Split, log_alpha: Array, problem: Problem, with_penalty: bool = True
-) -> tuple[Array, Any]:
-    """`newton_step`, and from the same pass the rows' total `dirichlet_penalty` before it."""
+    The loss is the rows' total `dirichlet_penalty` before it.
+    """
     alpha = jnp.exp(log_alpha)
-    term = partial(_terms, split, with_penalty)
-    count, parts = means(problem.rows, term, *problem.known, alpha)
+    count, parts = means(problem.rows, partial(_terms, split, with_loss), *problem.known, alpha)
     log_growth, drift, loss, loss_slope, filled = parts[:5]
     (lag, own), (lag_slope, own_slope) = ((x[..., :-1], x[..., -1]) for x in parts[5:7])
-    penalty = None
-    if with_penalty:
+    penalty = count
+    if with_loss:
         pooling, growths = parts[7:]
         penalty = count * (sum_last(pooling + growths[..., :-1]) - growths[..., -1])
 
@@ -148,20 +142,44 @@ def step_and_penalty(
     gain, cost = sum_last(probs * lag) - own, sum_last(probs * loss)
     slope = share(sum_last(probs * lag_slope) - own_slope, gain)
     slope -= share(sum_last(probs * loss_slope), cost)
-    target = (log_total + falling_step(log(gain) - log(cost), slope)).clip(*problem.within.ends)
+    target = problem.bounded(log_total + falling_step(log(gain) - log(cost), slope))
 
     score = log_growth + lag + (drift + lag_slope) * (target - log_total).clip(-0.1, 0.1)[..., None]
     reach = jnp.where(problem.seen, share(jnp.ones_like(score), filled - lag_slope), 0)
-    level = divide(sum_last(probs * reach * score), sum_last(probs * reach))
-    moved = probs * jnp.exp(((score - level[..., None]) * reach).clip(-1, 1))
-    return jnp.log(moved / sum_last(moved)[..., None]) + target[..., None], penalty
+    score -= divide(sum_last(probs * reach * score), sum_last(probs * reach))[..., None]
+    turn = (score * reach).clip(-1, 1)
+    moved = probs * jnp.exp(turn)
+    # Proportions that are off add about `misfit` to the cost.
+    misfit, turning = sum_last(probs * score * turn) / 2, abs(turn).max(-1) > epsilon(turn) ** 0.55
+    ready = (misfit < 0.3 * abs(gain - cost)) | ~turning
+    moving = turning | problem.within.moving(target, log_total)
+    return Step(target, jnp.log(moved / sum_last(moved)[..., None]), penalty, moving, ready)
 
 
-def best_concentration(split: Split, rows: Rows, known: tuple[Array, ...]) -> Estimate:
+def search(
+    split: ToCounts, problem: Problem, start: Array, **options: Any
+) -> tuple[Found, Array, Array]:
+    """`search_profile` along ln A, as one large row beside small ones makes two maxima.
+
+    Also `Problem.solution`, with its derivatives.
+    """
+    fixed = lax.stop_gradient(problem)
+
+    def step(log_total: Array, log_probs: Array) -> Step:
+        return _newton_step(split, log_probs + log_total[..., None], fixed, with_loss=True)
+
+    def update(log_alpha: Array, problem: Problem) -> Array:
+        log_total, log_probs, *_ = _newton_step(split, log_alpha, problem, with_loss=False)
+        return log_probs + log_total[..., None]
+
+    first, last, limit = map(fixed.bounded, (0 * fixed.within.scale, *fixed.within.grid_ends))
+    best = search_profile(step, start, (first, last, limit), **options)
+    log_alpha = fixed_point(update, best.others + best.position[..., None], problem)
+    return best, *problem.solution(log_alpha)
+
+
+def best_concentration(split: ToCounts, rows: Rows, known: tuple[Array, ...]) -> Estimate:
     """`value` is α, on the last axis."""
     problem, count, start = Problem.of(split, rows, known)
-    log_alpha, converged = solve_fixed_point(
-        partial(newton_step, split), problem.moving, start, problem
-    )
-    alpha, attained = problem.solution(log_alpha)
-    return Estimate(alpha, count, converged, attained)
+    best, alpha, limit = search(split, problem, start)
+    return Estimate(alpha, count, best.converged, limit)

@@ -34,8 +34,9 @@ class DirichletMultinomial(FixedTotal):
     concentration: Array = parameter(positive_vector)
     _rank: ClassVar = 1
     _schema: ClassVar = CLASSES
-    _limit: ClassVar = dirichlet_evidence.LIMIT
+    _limits: ClassVar = dirichlet_evidence.LIMITS
     _from_scipy: ClassVar = {"dirichlet_multinomial": lambda f: DirichletMultinomial(f.n, f.alpha)}
+    _strengths: ClassVar = ({"concentration": 1},)
 
     def __init__(self, total_count: Numbers, concentration: Numbers) -> None:
         self._store(total_count=total_count, concentration=concentration)

@@ -8,7 +8,7 @@ from jax import Array
 
 from prmljax.core.batched import from_params, parameter
 from prmljax.core.closed_form import ClosedFormFamily
-from prmljax.core.estimation import Estimate, if_finite
+from prmljax.core.estimation import Estimate, at_limit, if_finite
 from prmljax.core.registry import register
 from prmljax.core.univariate import Counting
 from prmljax.data.averages import Range, means, solve_score
@@ -45,9 +45,13 @@ class NegativeBinomial(Counting, ClosedFormFamily):
     concentration: Array = parameter(positive)
     rate: Array = parameter(positive)
     support = count
-    _limit: ClassVar = "the counts vary no more than a Poisson's; the result is at that limit"
+    _limits: ClassVar = (
+        at_limit("the counts vary no more than a Poisson's"),
+        at_limit("the counts are 0"),
+    )
     _example: ClassVar = 4.0, 0.5
     _from_scipy: ClassVar = {"nbinom": lambda n, p: NegativeBinomial(n, p / (1 - p))}
+    _strengths: ClassVar = ({"concentration": 1, "rate": 1},)
 
     def __init__(self, concentration: Numbers, rate: Numbers) -> None:
         self._store(concentration=concentration, rate=rate)
@@ -107,6 +111,7 @@ class NegativeBinomial(Counting, ClosedFormFamily):
         return beta_log_normalizer(nu * chi, nu * self.concentration + 1)
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        """With independent counts there is one maximum at most (Levin and Reeds 1977)."""
         count, (mean,) = means(rows, lambda x: (x,))
         a, flags = self.concentration, list[Array]()
         within = Range(jnp.full_like(mean, epsilon(mean) ** 2), 1 + mean)
@@ -122,7 +127,7 @@ class NegativeBinomial(Counting, ClosedFormFamily):
         found = Estimate(
             from_params(type(self), concentration=a, rate=rate), if_finite(count, mean), *flags
         )
-        return found._replace(attained=found.attained & (mean > 0))
+        return found._replace(limit=jnp.where(mean > 0, found.limit, 2))
 
     def _to_scipy(self, stats: Any) -> Any:
         return stats.nbinom(self.concentration, self.rate / (1 + self.rate))

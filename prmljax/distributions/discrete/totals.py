@@ -16,6 +16,7 @@ from prmljax.data.constraints import Composition, Each, count
 from prmljax.data.inputs import Numbers, as_array, exactly_one
 from prmljax.data.pytree import fields_of, replace
 from prmljax.data.rows import Rows, Schema
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.padding import Placement, stored
 
 SUCCESSES = Schema(
@@ -90,7 +91,7 @@ class FixedTotal(Distribution):
         return replace(d, total_count=stored(total, d.batch_shape, dtype_of(d)))
 
 
-@jax.jit
+@jit
 def _mean_total(rows: Rows) -> Array:
     rows = jax.lax.stop_gradient(rows)
     (rough,) = means(rows, lambda x, n: (n,))[1]

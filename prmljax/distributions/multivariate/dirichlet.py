@@ -57,6 +57,7 @@ class Dirichlet(BregmanFamily):
     _example: ClassVar = ([0.7, 3.0, 40.0],)
     _vague: ClassVar = {"concentration": 0.5}
     _from_scipy: ClassVar = {"dirichlet": lambda f: Dirichlet(f.alpha)}
+    _strengths: ClassVar = ({"concentration": 1},)
 
     def __init__(self, concentration: Numbers) -> None:
         self._store(concentration=concentration)

@@ -30,6 +30,7 @@ from prmljax.data.pytree import replace
 from prmljax.distributions.multivariate.factored import Factored
 from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.linalg import matrices
+from prmljax.numerics.modes import jit
 
 
 class Elliptical(Factored, Distribution):
@@ -73,7 +74,7 @@ class Elliptical(Factored, Distribution):
         z = matrices.solve(self.scale_tril, x - self.loc)
         return self._standard_log_prob(z, jnp.asarray(self._dim, z.dtype)) - self._half_log_det()
 
-    @jax.jit
+    @jit
     def _partial_log_prob(self, x: Array, mask: Array) -> Array:
         seen = mask == 1
 
@@ -124,13 +125,13 @@ class Elliptical(Factored, Distribution):
             return d.broadcast_to(batch)
         return each_member(d, lambda d, x: d._conditional(chosen, x), (given, shape), light=True)
 
-    @jax.jit(static_argnums=1)
+    @jit(static_argnums=1)
     def _marginal(self, chosen: tuple[int, ...]) -> Self:
         d, order = self._masked(self._valid()), np.array(chosen)
         factor = matrices.triangularize(d._factor[..., order, :])
         return replace(d, loc=d.loc[..., order], scale_tril=factor)
 
-    @jax.jit(static_argnums=1)
+    @jit(static_argnums=1)
     def _conditional(self, chosen: tuple[int, ...], values: Array) -> Self:
         d, k = (
             self._marginal(chosen + tuple(sorted(set(range(self._dim)) - set(chosen)))),

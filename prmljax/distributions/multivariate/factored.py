@@ -3,7 +3,6 @@
 from functools import partial
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,8 +15,9 @@ from prmljax.data.constraints import (
     positive_definite,
     real_vector,
 )
-from prmljax.data.inputs import Numbers, as_floats, check, exactly_one
+from prmljax.data.inputs import Numbers, as_floats, check, exactly_one, snapped
 from prmljax.numerics.linalg.matrices import cholesky, cholesky_of_inverse, half_log_det
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.members import map_members
 
 
@@ -29,6 +29,7 @@ def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Number
     """
     array = as_floats({name: matrix} | others, *dtypes)[0]
     rule: Constraint = lower_cholesky if name == "scale_tril" else positive_definite
+    array = snapped(matrix, array, rule)
     check(name, array, rule, matrix)
     if name == "scale_tril":
         return array
@@ -36,7 +37,7 @@ def as_factor(name: str, matrix: Numbers, /, *dtypes: np.dtype, **others: Number
     return map_members(kernel, (array, array.shape[:-2]), light=True)
 
 
-@jax.jit(static_argnames="inverse")
+@jit(static_argnames="inverse")
 def _factorize(matrix: Array, inverse: bool) -> Array:
     return (cholesky_of_inverse if inverse else cholesky)(matrix, is_symmetric(matrix))
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Self, final
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,6 +14,7 @@ from prmljax.distributions.multivariate.factored import Factored
 from prmljax.distributions.multivariate.multivariate_normal import MultivariateNormal
 from prmljax.numerics.elementary import mask_invalid
 from prmljax.numerics.linalg import matrices
+from prmljax.numerics.modes import jit
 
 
 @register("LinearGaussian")
@@ -102,7 +102,7 @@ class LinearGaussian(Factored):
         """p(x, y), with x first (PRML 2.105 and 2.108)."""
         return LinearGaussian._joint(*self._with_prior(prior))
 
-    @jax.jit
+    @jit
     def _given(self, x: Array) -> MultivariateNormal:
         own = self._masked(self._valid())
         loc = matrices.matvec(own.matrix, x) + own.offset
@@ -114,20 +114,20 @@ class LinearGaussian(Factored):
         mean = matrices.matvec(own.matrix, prior.loc) + own.offset
         return mean, matrices.matmul(own.matrix, prior._factor), own._factor, prior._factor
 
-    @jax.jit
+    @jit
     def _marginal(self, prior: MultivariateNormal) -> MultivariateNormal:
         mean, signal, noise, _ = self._blocks(prior)
         factor = matrices.triangularize(jnp.concatenate([signal, noise], -1))
         return assemble(MultivariateNormal, loc=mean, scale_tril=factor)
 
-    @jax.jit
+    @jit
     def _posterior(self, prior: MultivariateNormal, y: Array) -> MultivariateNormal:
         mean, *blocks = self._blocks(prior)
         seen, gain, factor = matrices.condition_factors(*blocks)
         loc = prior.loc + matrices.matvec(gain, matrices.solve(seen, y - mean))
         return from_params(MultivariateNormal, loc=loc, scale_tril=factor)
 
-    @jax.jit
+    @jit
     def _joint(self, prior: MultivariateNormal) -> MultivariateNormal:
         mean, signal, noise, own = self._blocks(prior)
         factor = jnp.block([[own, jnp.zeros_like(signal.mT)], [signal, noise]])

@@ -9,7 +9,7 @@ from jax import Array
 
 from prmljax.core.batched import from_params
 from prmljax.core.bregman import BregmanFamily
-from prmljax.core.estimation import least_scale
+from prmljax.core.estimation import collapse_bounds
 from prmljax.core.registry import register
 from prmljax.data.constraints import real_vector
 from prmljax.data.inputs import Arrays, Frozen, Numbers, Shape, parameters
@@ -39,6 +39,7 @@ class MultivariateNormal(Elliptical, BregmanFamily):
 
     _example: ClassVar = [0.5, -1.0], [[2.0, 0.6], [0.6, 1.0]]
     _from_scipy: ClassVar = {"multivariate_normal": lambda f: MultivariateNormal(f.mean, f.cov)}
+    _strengths: ClassVar = ({"scale_tril": -0.5},)
 
     def __init__(
         self,
@@ -149,8 +150,11 @@ class MultivariateNormal(Elliptical, BregmanFamily):
     def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
         if "scale_tril" in frozen:
             return from_params(type(self), loc=centre[0], scale_tril=self.scale_tril)
-        factor = matrices.cholesky(self._about_loc(centre[0], spread[0], frozen))
-        factor = nan_unless(trailing(matrices.has_full_rank(factor), 2), factor)
+        if "loc" in frozen:
+            factor, ok = matrices.cholesky_with_outer(spread[0], centre[0] - self.loc, 1.0)
+        else:
+            ok = matrices.has_full_rank(factor := matrices.cholesky(spread[0]))
+        factor = nan_unless(trailing(ok, 2), factor)
         return from_params(type(self), loc=centre[0], scale_tril=factor)
 
     def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
@@ -160,10 +164,11 @@ class MultivariateNormal(Elliptical, BregmanFamily):
     def _floored(
         self, mean: Array, covariance: Array, frozen: Frozen, floor: Array
     ) -> tuple[Self, Array]:
-        covariance, least = self._about_loc(mean, covariance, frozen), least_scale(floor, mean)
+        covariance = self._about_loc(mean, covariance, frozen)
+        least, held = collapse_bounds(floor, mean, matrices.diagonal(self.scale_tril))
         trial = matrices.cholesky(jax.lax.stop_gradient(covariance))
         collapsed = ~(matrices.has_full_rank(trial) & (matrices.diagonal(trial) >= least).all(-1))
-        lift = least**2 + 16 * self._dim * epsilon(mean) * matrices.diagonal(covariance)
+        lift = held**2 + 16 * self._dim * epsilon(mean) * matrices.diagonal(covariance)
         lift = jnp.where(collapsed[..., None], lift, 0)[..., None] * matrices.identity_like(trial)
         new = from_params(type(self), loc=mean, scale_tril=matrices.cholesky(covariance + lift))
         return new, collapsed & ("scale_tril" not in frozen)

@@ -45,6 +45,7 @@ class NormalGamma(PairFamily):
     support = (real, positive)
     _example: ClassVar = 0.5, 2.0, 3.0, 2.0
     _vague: ClassVar = {"count": 0, "concentration": 0.5, "rate": 0}
+    _strengths: ClassVar = ({"count": 1}, {"concentration": 1, "rate": 1})
 
     def __init__(self, loc: Numbers, count: Numbers, concentration: Numbers, rate: Numbers) -> None:
         self._store(loc=loc, count=count, concentration=concentration, rate=rate)

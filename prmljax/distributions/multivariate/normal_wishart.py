@@ -194,6 +194,8 @@ class NormalWishart(MeanAndMatrix):
     Array(4., dtype=float32)
     """
 
+    _strengths: ClassVar = ({"count": 1}, *Wishart._strengths)
+
     def precision_marginal(self) -> Wishart:
         """The distribution of Λ."""
         return self._marginal()
@@ -225,6 +227,7 @@ class NormalInverseWishart(MeanAndMatrix):
     """
 
     _value_names: ClassVar = "mean", "variance"
+    _strengths: ClassVar = ({"count": 1}, *InverseWishart._strengths)
 
     def covariance_marginal(self) -> InverseWishart:
         """The distribution of Σ."""

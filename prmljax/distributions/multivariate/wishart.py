@@ -149,13 +149,19 @@ class MatrixFamily(WishartParameters, BregmanFamily):
             df = 2 * shape_from_gap(spread[0], self._dim) + (self._dim - 1)
         return self._with_mean_power(df, centre[0])
 
-    def _gaussian_evidence(self, count: Array, scatter: Array) -> Array:
-        """Of Gaussian rows with this scatter about a known mean, if this is the matrix's prior."""
+    def _gaussian_evidence(self, count: Array, scatter: Array, v: Array, weight: Array) -> Array:
+        """Of Gaussian rows whose scatter about a known mean is `scatter` + weight × vvᵀ."""
         if self._power == 1:
             relative = matrices.matmul(self._factor.mT, matrices.matmul(scatter, self._factor))
+            v = matrices.matvec(self._factor.mT, v)
         else:
-            relative = matrices.whiten_matrix(self._factor, scatter)
-        volume = self._power * count * self._half_log_det()
+            relative, v = (
+                matrices.whiten_matrix(self._factor, scatter),
+                matrices.solve(self._factor, v),
+            )
+        factor = matrices.cholesky(matrices.identity_like(relative) + relative)
+        growth = jnp.log1p(weight * matrices.square_norm(matrices.solve(factor, v)))
+        volume = self._power * count * self._half_log_det() - (self.df + count) / 2 * growth
         return wishart.log_evidence(self.df, count, relative) + volume
 
 
@@ -173,6 +179,7 @@ class Wishart(MatrixFamily):
 
     _power: ClassVar = 1
     _from_scipy: ClassVar = {"wishart": lambda f: Wishart(f.df, f.scale)}
+    _strengths: ClassVar = ({"df": 1, "scale_tril": -0.5},)
 
     @property
     def mean(self) -> Array:
@@ -229,6 +236,7 @@ class InverseWishart(MatrixFamily):
 
     _power: ClassVar = -1
     _from_scipy: ClassVar = {"invwishart": lambda f: InverseWishart(f.df, f.scale)}
+    _strengths: ClassVar = ({"df": 1, "scale_tril": 0.5},)
 
     def _diverging(self, finite: Array, values: Array) -> Array:
         """A moment is inf on the diagonal where it is not finite, and has no sign off it."""

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.numerics.elementary import divide, epsilon, nan_unless, trailing
+from prmljax.numerics.elementary import divide, epsilon, nan_unless, share, trailing
+from prmljax.numerics.modes import broadcasting, jit
 
 _UNROLLED = 5
 _GRAM_SCHMIDT = 32
@@ -102,7 +103,7 @@ def identity_like(a: Array) -> Array:
     return jnp.eye(a.shape[-1], dtype=a.dtype)
 
 
-@jax.jit
+@jit
 def cholesky(a: Array, ok: Array | bool = True) -> Array:
     """The factor of the symmetric part of `a`. It has NaN unless that is definite, and `ok`."""
     size = a.shape[-1]
@@ -142,7 +143,7 @@ def _solve_large(factor: Array, x: Array, transpose: bool) -> Array:
     return jnp.moveaxis(solved.mT.reshape(x.shape), last, shared)
 
 
-@jax.jit(static_argnames="transpose")
+@jit(static_argnames="transpose")
 def solve(factor: Array, x: Array, transpose: bool = False) -> Array:
     """L⁻¹x, or L⁻ᵀx, for vectors x."""
     size = x.shape[-1]
@@ -180,7 +181,25 @@ def cholesky_of_inverse(a: Array, ok: Array | bool = True) -> Array:
     return jnp.flip(invert(cholesky(jnp.flip(a, (-2, -1)), ok)).mT, (-2, -1))
 
 
-@jax.jit
+@jax.custom_jvp
+def _by_reflections(a: Array) -> tuple[Array, Array]:
+    """L and Q with A = L Q. JAX's own derivative multiplies at the default precision."""
+    q, r = jnp.linalg.qr(a.mT)
+    signs = jnp.sign(diagonal(r))
+    return r.mT * signs[..., None, :], q.mT * signs[..., None]
+
+
+@_by_reflections.defjvp
+@broadcasting
+def _by_reflections_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    factor, basis = _by_reflections(*primals)
+    whitened = solve_matrix(factor, tangents[0])
+    inner = matmul(whitened, basis.mT)
+    lower = jnp.tril(inner) + jnp.tril(inner.mT, -1)
+    return (factor, basis), (matmul(factor, lower), whitened - matmul(lower, basis))
+
+
+@jit
 def triangularize(a: Array) -> Array:
     """The factor of A Aᵀ, for a wide or square A, without forming that product.
 
@@ -189,8 +208,7 @@ def triangularize(a: Array) -> Array:
     """
     size = a.shape[-2]
     if size > _GRAM_SCHMIDT:
-        factor = jnp.linalg.qr(a.mT)[1].mT
-        return factor * jnp.sign(diagonal(factor))[..., None, :]
+        return _by_reflections(a)[0]
 
     def step(basis: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
         row, slot = at
@@ -224,3 +242,27 @@ def condition_factors(signal: Array, noise: Array, own: Array) -> tuple[Array, A
     k = noise.shape[-1]
     joint = triangularize(jnp.block([[signal, noise], [own, jnp.zeros_like(signal.mT)]]))
     return joint[..., :k, :k], joint[..., k:, :k], joint[..., k:, k:]
+
+
+def split_outer(a: Array, v: Array, weight: Array | float) -> tuple[Array, Array]:
+    """a + weight × vvᵀ, as a matrix with no more of vvᵀ than its entries can hold, and the rest."""
+    own, added = diagonal(a), jnp.asarray(weight, a.dtype)[..., None] * v * v
+    ratio = lax.stop_gradient(jnp.where(own > 0, share(added, own), 0).max(-1))
+    inside = weight / jnp.maximum(ratio, 1)
+    return a + trailing(inside, 2) * outer(v), weight - inside
+
+
+def cholesky_with_outer(a: Array, v: Array, weight: Array | float) -> tuple[Array, Array]:
+    """The factor of a + weight × vvᵀ, in which a long v spares `a`; and whether it is regular.
+
+    It is the rank-one update of Gill, Golub, Murray and Saunders (1974).
+    """
+    matrix, rest = split_outer(a, v, weight)
+    factor = cholesky(matrix)
+    p, rest = solve(factor, v), rest[..., None]
+    size, squares = p.shape[-1], rest * p * p
+    before = 1 + matvec(jnp.tri(size, k=-1, dtype=p.dtype), squares)
+    old, new = jnp.sqrt(before), jnp.sqrt(before + squares)
+    below = jnp.tril(outer(p, rest * divide(divide(p, old), new)), -1)
+    update = below + divide(new, old)[..., None] * identity_like(below)
+    return matmul(factor, update), has_full_rank(factor)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.elementary import any_true
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.sharding import may_be_sharded, varying_like
 
 _LANES, _SMALL = 32, 4096
@@ -45,7 +46,7 @@ def open_uniform(key: Array, like: Array) -> Array:
     return _to_uniform(jax.random.bits(key, like.shape, f"uint{like.dtype.itemsize * 8}"))
 
 
-@jax.jit(static_argnames="wide")
+@jit(static_argnames="wide")
 def _uniform_pair(seed: Array, index: Array, attempt: Array, wide: bool) -> list[Array]:
     words = threefry(seed, index, 2 * attempt)
     if not wide:

@@ -20,6 +20,7 @@ from prmljax.numerics.elementary import (
     polynomial,
     times_exp,
 )
+from prmljax.numerics.modes import jit
 from prmljax.numerics.random.rejection import open_uniform, rejection
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.special.circular import von_mises_residual
@@ -49,7 +50,7 @@ def _propose_gamma(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
     return offset, (w <= -1) | (slack > 0)
 
 
-@jax.jit(static_argnames="pair")
+@jit(static_argnames="pair")
 def gamma_offset_draw(key: Array, a: Array, pair: bool = False) -> Array:
     """ln(x / a) for x a draw of Gamma(a, 1), reparameterised in `a` through the cdf."""
     return implicit(gamma_residual, rejection(_propose_gamma, key, a, pair=pair), (a,))
@@ -120,7 +121,7 @@ def _propose_poisson(u: Array, v: Array, rate: Array) -> tuple[Array, Array]:
     return k, (k < 0) | (height > poisson_log_pmf(k, rate, gap))
 
 
-@jax.jit
+@jit
 def poisson_draw(key: Array, rate: Array) -> Array:
     rate = lax.stop_gradient(rate)
     first, second = jax.random.split(key)
@@ -143,7 +144,7 @@ def _propose_binomial(u: Array, v: Array, n: Array, p: Array) -> tuple[Array, Ar
     return k, (k < 0) | (k > n) | (height > log_pmf[0] - log_pmf[1])
 
 
-@jax.jit
+@jit
 def binomial_draw(key: Array, n: Array, p: Array, q: Array) -> Array:
     """`q` is 1 − p."""
     n, p, q = lax.stop_gradient(jnp.broadcast_arrays(n, p, q))
@@ -168,7 +169,7 @@ def _propose_von_mises(u: Array, v: Array, kappa: Array) -> tuple[Array, Array]:
     return 2 * jnp.arctan(tangent), v > c * jnp.exp(1 - c)
 
 
-@jax.jit
+@jit
 def von_mises_draw(key: Array, kappa: Array) -> Array:
     """Reparameterised in κ through the cdf."""
     return implicit(von_mises_residual, rejection(_propose_von_mises, key, kappa), (kappa,))

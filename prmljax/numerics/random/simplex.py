@@ -1,14 +1,19 @@
 """Draws of proportions, classes and counts along the last axis."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.elementary import share
+from prmljax.numerics.modes import jit
 from prmljax.numerics.random.rejection import open_uniform
 from prmljax.numerics.random.samplers import binomial_draw, gamma_offset_draw
 from prmljax.numerics.reductions.sharding import varying_like
 from prmljax.numerics.special.simplex import pick, shares
+
+_IN_TURN = 64  # classes
 
 
 def dirichlet_draw(key: Array, a: Array) -> Array:
@@ -16,7 +21,7 @@ def dirichlet_draw(key: Array, a: Array) -> Array:
     return shares(a * jnp.exp(offsets - lax.stop_gradient(offsets.max(-1, keepdims=True))))
 
 
-@jax.jit(static_argnames="shape")
+@jit(static_argnames="shape")
 def categorical_draw(key: Array, probs: Array, shape: tuple[int, ...]) -> Array:
     """Class indices, (*shape, *batch), by descending a tree of pairwise sums.
 
@@ -38,8 +43,20 @@ def categorical_draw(key: Array, probs: Array, shape: tuple[int, ...]) -> Array:
     return lax.scan(descend, root, jax.random.split(key, depth))[0] - 2**depth
 
 
-@jax.jit
+@jit
 def multinomial_draw(key: Array, total: Array, probs: Array) -> Array:
+    """Many classes are drawn in about 2 √K steps: first for runs of them, then within all runs."""
+    classes, batch = probs.shape[-1], probs.shape[:-1]
+    if classes <= _IN_TURN:
+        return _in_turn(key, total, probs)
+    run, (first, second) = math.isqrt(classes), jax.random.split(key)
+    probs = jnp.pad(probs, [(0, 0)] * len(batch) + [(0, -classes % run)])
+    probs = probs.reshape(*batch, probs.shape[-1] // run, run)
+    counts = _in_turn(second, _in_turn(first, total, probs.sum(-1)), probs)
+    return lax.collapse(counts, len(batch))[..., :classes]
+
+
+def _in_turn(key: Array, total: Array, probs: Array) -> Array:
     """Each count is a binomial share of what the earlier classes left."""
     probs = jnp.moveaxis(lax.stop_gradient(probs), -1, 0)
     later = lax.cumsum(jnp.concatenate([probs[1:], jnp.zeros_like(probs[:1])]), reverse=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.padding import floor_power
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def per_platform(run: Callable[[int], T], numbers: int) -> T:
 
 def unless_padding(is_real: Array, f: Callable[[Any], T], block: Any, fill: float = 0) -> T:
     """`f(block)`, or without the work, arrays like it that are full of `fill`."""
-    f = jax.jit(f)  # so that `eval_shape` and the branch share one trace
+    f = jit(f)  # so that `eval_shape` and the branch share one trace
 
     def filled(block: Any) -> T:
         return jax.tree.map(lambda x: jnp.full_like(x, fill), jax.eval_shape(f, block))

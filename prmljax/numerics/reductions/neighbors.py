@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from prmljax.numerics.elementary import epsilon, share, sqrt
 from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.reductions.blocks import map_blocks
 from prmljax.numerics.reductions.summation import take
 from prmljax.numerics.reductions.tiles import ALIGNMENT, Tiles, map_tiles, over_features
@@ -44,7 +45,9 @@ def _magnifier(size: Array) -> Array:
     """A power of 2, so exact, that takes squares of this size near the top of the float range."""
     top = jnp.finfo(size.dtype).maxexp
     wanted = jnp.clip(2.0 ** (top // 2 - 12) / size, max=2.0 ** (top - 4))
-    return wanted / jnp.frexp(wanted)[0]
+    bits = lax.bitcast_convert_type(wanted, f"int{8 * size.dtype.itemsize}")
+    digits = jnp.finfo(size.dtype).nmant  # a quotient need not be exact, so they are masked off
+    return lax.bitcast_convert_type(bits >> digits << digits, size.dtype)
 
 
 def _squares(queries: Array, points: Array, scale: Array) -> Array:
@@ -107,7 +110,7 @@ def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple
     def by_product(block: tuple, _: Array) -> Callable:
         return lambda q: _group_minima(jnp.matmul(block[1], q.T, precision="highest"), size)
 
-    def tree_where(tiles: Tiles, chunk: Array, scale: Array) -> Array:
+    def candidates(tiles: Tiles, chunk: Array, scale: Array) -> Array:
         def directly() -> Array:
             return best_groups(tiles.sweep(by_differences, (chunk, scale), real, jnp.inf), wanted)[
                 1
@@ -124,7 +127,7 @@ def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple
 
     def nearest(tiles: Tiles, chunk: Array) -> tuple[Array, Array]:
         scale = _magnifier(jnp.maximum(magnitude, abs(chunk).max(1)))
-        chosen = jnp.sort(tree_where(tiles, chunk, scale))  # `top_k` gives a tie to the first
+        chosen = jnp.sort(candidates(tiles, chunk, scale))  # `top_k` gives a tie to the first
         rows = lax.collapse(chosen[..., None] * size + jnp.arange(size, dtype=jnp.int32), 1)
         points = jnp.moveaxis(take(members, chosen), 2, 0)
         squares = _squares(chunk.T[..., None, None], points, scale[:, None, None])
@@ -151,6 +154,7 @@ def _measured(data: Array, queries: Array, indices: Array, distances: Array) -> 
 
 
 @_measured.defjvp
+@broadcasting
 def _measured_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     change = jax.jvp(partial(_lengths, indices=primals[2]), primals[:2], tangents[:2])[1]
     return _measured(*primals), change

@@ -227,3 +227,15 @@ def _cut(x: Array, start: int, stop: int, shape: tuple[int, ...], dtype: Any, ze
 @jax.jit(static_argnums=1)
 def _joined(blocks: Sequence[Array], shape: tuple[int, ...]) -> Array:
     return jnp.concatenate(blocks)[: math.prod(shape)].reshape(shape + blocks[0].shape[1:])
+
+
+def lengthened(tree: Any, axis: int, size: int, mode: Any) -> Any:
+    """Each leaf, padded along an axis as by `np.pad`."""
+    place = Placement.of(tree)
+    xp = np if place and place.on_host else jnp
+
+    def leaf(x: Any) -> Any:
+        widths = [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)]
+        return xp.pad(xp.asarray(x), widths, mode)
+
+    return (place.put if place else lambda x: x)(jax.tree.map(leaf, tree))

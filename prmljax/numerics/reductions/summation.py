@@ -20,6 +20,7 @@ from jax import Array, lax
 
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.linalg.matrices import from_triangle, outer
+from prmljax.numerics.modes import broadcasting, jit
 from prmljax.numerics.reductions.blocks import CPU_BLOCK, WIDE_BLOCK, fold_blocks
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.reductions.padding import floor_power
@@ -126,6 +127,7 @@ def _split_sums(groups: int, ids: Array, x: Array) -> Total:
 
 
 @_split_sums.defjvp
+@broadcasting
 def _split_sums_jvp(groups: int, primals: tuple, tangents: tuple) -> tuple[Total, Total]:
     """A plain sum, which keeps nothing of each row for the way back."""
     sums = _split_sums(groups, *primals)
@@ -149,7 +151,7 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
     wide = np.dtype(np.float64) if widened else dtype
     working = wide if plan.finish else dtype
 
-    @jax.jit  # so that `eval_shape` and the loop share one trace
+    @jit  # so that `eval_shape` and the loop share one trace
     def parts(rows: Any, ids: Array | None, table: Any, scalars: tuple) -> tuple:
         table = table if ids is None else jax.tree.map(lambda x: take(x, ids), table)
         return plan.term(*jax.tree.map(partial(_as_type, dtype=working), (rows, table, *scalars)))
@@ -258,6 +260,7 @@ def _differentiable_sum(plan: _Plan, rows: Any, table: Any, ids: Any, count: Any
 
 
 @_differentiable_sum.defjvp
+@broadcasting
 def _sum_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     def padded(rows: Any, table: Any) -> tuple:
         return _sum(plan, True, rows, table, *primals[2:])

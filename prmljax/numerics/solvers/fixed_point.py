@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.elementary import any_true, epsilon, tree_where
+from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.solvers.implicit import implicit, matrix_free
 
 T = TypeVar("T")
@@ -45,26 +46,34 @@ def known_value(f: Callable[[Any], Array], value: Array, at: Any) -> Array:
 
 
 @known_value.defjvp
+@broadcasting
 def _known_value_jvp(f: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return known_value(f, *primals), jax.jvp(f, primals[1:], tangents[1:])[1]
+
+
+def iterate_members(
+    update: Callable[[T], T], moving: Callable[[T, T], Array], start: T, active: Array, steps: Any
+) -> tuple[T, Array]:
+    """Update the active members, and say which have stopped.
+
+    A member stops once `moving(new, old)` is false, so it does not depend on the others.
+    """
+
+    def advance(state: tuple) -> tuple:
+        old, active, count = state
+        new = update(old)
+        return tree_where(active, new, old), active & moving(new, old), count + 1
+
+    state = start, active, 0
+    point, active, _ = lax.while_loop(lambda s: any_true(s[1]) & (s[2] < steps), advance, state)
+    return point, ~active
 
 
 def solve_fixed_point(
     update: Callable[[T, Any], T], moving: Callable[[T, T], Array], start: T, params: Any
 ) -> tuple[T, Array]:
-    """The fixed point of `update`, and which members reached it.
-
-    A member stops once `moving(new, old)` is false, so it does not depend on the others.
-    """
+    """The fixed point of `update`, with its derivatives, and which members reached it."""
     start, fixed = lax.stop_gradient((start, params))
-
-    def advance(state: tuple) -> tuple:
-        old, active, count = state
-        new = update(old, fixed)
-        return tree_where(active, new, old), active & moving(new, old), count + 1
-
-    state = start, jnp.ones_like(moving(start, start)), 0
-    point, active, _ = lax.while_loop(
-        lambda s: any_true(s[1]) & (s[2] < _MAX_STEPS), advance, state
-    )
-    return fixed_point(update, point, params), ~active
+    everyone = jnp.ones_like(moving(start, start))
+    point, done = iterate_members(lambda x: update(x, fixed), moving, start, everyone, _MAX_STEPS)
+    return fixed_point(update, point, params), done

@@ -1,4 +1,4 @@
-"""Derivatives of a solution by the implicit function theorem, for every solver."""
+"""Derivatives of a solution by the implicit function theorem, for every iterative."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from prmljax.numerics.elementary import divide
 from prmljax.numerics.linalg.matrices import cholesky, solve_gram
+from prmljax.numerics.modes import broadcasting
 
 T = TypeVar("T")
 Solve = Callable[[Callable[[Any], Any], Any, Any, Any], Any]
@@ -24,11 +25,11 @@ def by_cholesky(_f: Callable, _root: Array, hessian: Array, b: Array) -> Array:
     return solve_gram(cholesky(hessian), b)
 
 
-def matrix_free(solver: Callable[[Callable, Any], Any]) -> Solve:
-    """By an iterative `solver(linear map, b)`, which also serves the transposed system."""
+def matrix_free(iterative: Callable[[Callable, Any], Any]) -> Solve:
+    """By an `iterative(linear map, b)`, which also serves the transposed system."""
 
     def solve(f: Callable, root: Any, _: Any, b: Any) -> Any:
-        return lax.custom_linear_solve(jax.linearize(f, root)[1], b, solver, solver)
+        return lax.custom_linear_solve(jax.linearize(f, root)[1], b, iterative, iterative)
 
     return solve
 
@@ -43,6 +44,7 @@ def implicit(residual: Callable[..., tuple], root: T, params: tuple, solve: Solv
 
 
 @implicit.defjvp
+@broadcasting
 def _implicit_jvp(residual: Callable, solve: Solve, primals: tuple, tangents: tuple) -> tuple:
     root, params = implicit(residual, primals[0], primals[1], solve), primals[1]
     _, change, slope = jax.jvp(partial(residual, root), params, tangents[1], has_aux=True)

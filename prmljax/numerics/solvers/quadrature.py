@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.numerics.elementary import by_precision, trailing
+from prmljax.numerics.modes import broadcasting
 
 _WIDE_STEP = 8
 
@@ -56,6 +57,7 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
         return total(lambda *args: [f(*args)], 1, params)[0]
 
     @integral.defjvp
+    @broadcasting
     def integral_jvp(params: tuple, tangents: tuple) -> tuple[Array, Array]:
         value, *partials = total(with_partials, 1 + len(params), params)
         first, *rest = (p * t for p, t in zip(partials, tangents, strict=True))

@@ -3,11 +3,11 @@
 import math
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.elementary import LOG_2PI, by_precision, divide, log, nan_unless, polynomial
+from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.quadrature import integrate, legendre
 from prmljax.numerics.solvers.roots import newton
@@ -40,7 +40,7 @@ def _split(kappa: Array) -> tuple[Array, Array, Array]:
     return small, jnp.where(small, kappa, 0), divide(1.0, jnp.where(small, 1, kappa))
 
 
-@jax.jit
+@jit
 def log_i0e(kappa: Array) -> Array:
     """ln I₀(κ) − κ. Derivatives of JAX's `i0e` are wrong at 0 and cancel at large κ."""
     small, low, inverse = _split(kappa)
@@ -56,7 +56,7 @@ def log_i0_of_norm(x: Array, y: Array) -> Array:
     return jnp.where(small, near, log_i0e(kappa) + kappa)
 
 
-@jax.jit
+@jit
 def resultant(kappa: Array) -> tuple[Array, Array]:
     """I₁(κ) / I₀(κ) (PRML 2.186), and one minus it."""
     small, low, inverse = _split(kappa)
@@ -67,7 +67,7 @@ def resultant(kappa: Array) -> tuple[Array, Array]:
     return jnp.where(small, near, 1 - lack), jnp.where(small, 1 - near, lack)
 
 
-@jax.jit
+@jit
 def concentration_from_resultant(length: Array, lack: Array) -> Array:
     """The inverse of `resultant`. κ is between 1 and 2 times length / (1 − length²)."""
     zero = length == 0
@@ -96,7 +96,7 @@ def von_mises_log_density(kappa: Array, angle: Array) -> Array:
     return -2 * kappa * jnp.sin(angle / 2) ** 2 - log_i0e(kappa) - LOG_2PI
 
 
-@jax.jit
+@jit
 def von_mises_tails(kappa: Array, angle: Array) -> Tails:
     """The tails at an angle in [−π, π]."""
     kappa, angle = jnp.broadcast_arrays(kappa, angle)
@@ -128,7 +128,7 @@ def _local(kappa: Array, angle: Array) -> tuple[Tails, Array, Array]:
     return von_mises_tails(kappa, angle), kappa * jnp.sin(angle), kappa
 
 
-@jax.jit
+@jit
 def von_mises_quantile(kappa: Array, p: Array, q: Array) -> Array:
     kappa, p, q = jnp.broadcast_arrays(kappa, p, q)
     params = (kappa, *log_levels(p, q))

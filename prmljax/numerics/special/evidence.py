@@ -4,15 +4,15 @@ A prior acts as earlier counts, so one deviance serves both to merge two data se
 integrate a likelihood against a prior.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from prmljax.numerics.elementary import log_growth, log_ratio, share
+from prmljax.numerics.modes import jit
 from prmljax.numerics.special.saddle import deviance, stirling
 
 
-@jax.jit
+@jit
 def peak_growth(a: Array, s: Array) -> Array:
     """log_peak(a + s) − log_peak(a)."""
     return jnp.where(s == 0, 0, stirling(a) - stirling(a + s)) + log_growth(a, s) / 2
@@ -21,17 +21,23 @@ def peak_growth(a: Array, s: Array) -> Array:
 def pooled_deviance(first: Array, second: Array, left: Array, right: Array, gap: Array) -> Array:
     """The deviance of two counts from their total, shared as left : right."""
     total = first + second
-    return deviance(first, total * left, gap) + deviance(second, total * right, -gap)
+    tiny = jnp.finfo(total.dtype).tiny
+
+    def part(count: Array, mean: Array, gap: Array) -> Array:
+        """The mean of a count that is there is not 0, though it may have underflowed."""
+        return deviance(count, jnp.where((count > 0) & (mean < tiny), tiny, mean), gap)
+
+    return part(first, total * left, gap) + part(second, total * right, -gap)
 
 
-@jax.jit
+@jit
 def rate_pooling_loss(events: Array, exposure: Array, more: Array, longer: Array) -> Array:
     """The log-likelihood that two Poisson samples lose by sharing one rate."""
     left, right = share(exposure, exposure + longer), share(longer, exposure + longer)
     return pooled_deviance(events, more, left, right, more * left - events * right)
 
 
-@jax.jit
+@jit
 def split_pooling_loss(a: Array, b: Array, c: Array, d: Array) -> Array:
     """The log-likelihood that the counts a : b and c : d lose by sharing one probability."""
     total = (a + b) + (c + d)
@@ -47,7 +53,7 @@ def beta_penalty(a: Array, b: Array, successes: Array, failures: Array) -> Array
     return volume + split_pooling_loss(a, b, successes, failures)
 
 
-@jax.jit
+@jit
 def dirichlet_penalty(a: Array, counts: Array) -> Array:
     """The best multinomial log-likelihood less the evidence under a Dirichlet(a) prior."""
     volume = peak_growth(a, counts).sum(-1) - peak_growth(a.sum(-1), counts.sum(-1))
@@ -65,7 +71,7 @@ def gamma_penalty(a: Array, b: Array, events: Array, exposure: Array) -> Array:
     return peak_growth(a, events) + rate_pooling_loss(a, b, events, exposure)
 
 
-@jax.jit
+@jit
 def log_gamma_moment(a: Array, b: Array, power: Array, decay: Array) -> Array:
     """ln E[θ^power exp(−decay θ)] for θ a Gamma(a, b)."""
     mean_term = power * (log_ratio(a + power, b + decay) - 1)

@@ -22,6 +22,7 @@ from prmljax.numerics.elementary import (
     softplus,
     times_exp,
 )
+from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
 from prmljax.numerics.special.saddle import log_parallel_sum, log_peak, stirling
@@ -100,7 +101,7 @@ def _normal_residual(z: Array, log_p: Array, log_q: Array) -> tuple[Array, Array
     return miss(tails._replace(log_hazard=-(z * z + LOG_2PI) / 2 - tails.log_near), log_p, log_q)
 
 
-@jax.jit
+@jit
 def normal_quantile(p: Array, q: Array) -> Array:
     z = jax.scipy.special.ndtri(lax.stop_gradient(jnp.minimum(p, q)))
     return implicit(_normal_residual, jnp.where(p < q, z, -z), log_levels(p, q))
@@ -115,7 +116,7 @@ def gamma_residual(t: Array, a: Array, *levels: Array) -> tuple[Array, Array]:
     return miss(gamma_local(a, t)[0], *levels)
 
 
-@jax.jit
+@jit
 def gamma_offset(a: Array, p: Array, q: Array) -> Array:
     """ln(x / a), for x the quantile of Gamma(a, 1)."""
     a, p, q = jnp.broadcast_arrays(a, p, q)
@@ -161,7 +162,7 @@ def _solve_beta(a: Array, b: Array, log_p: Array, log_q: Array, start: Array) ->
     return halley(partial(beta_local, a, b, peak=peak), log_p, log_q, start, bounds[0], -bounds[1])
 
 
-@jax.jit
+@jit
 def beta_offset(a: Array, b: Array, p: Array, q: Array) -> Array:
     """logit x − ln(a / b), for x the quantile of Beta(a, b)."""
     a, b, p, q = jnp.broadcast_arrays(a, b, p, q)
@@ -175,7 +176,7 @@ def _student_residual(z: Array, df: Array, *levels: Array) -> tuple[Array, Array
     return miss(student_tails(df, z), *levels)
 
 
-@jax.jit
+@jit
 def student_quantile(df: Array, p: Array, q: Array) -> Array:
     df, p, q = jnp.broadcast_arrays(df, p, q)
     params = (df, *log_levels(p, q))

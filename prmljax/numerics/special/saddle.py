@@ -22,6 +22,7 @@ from prmljax.numerics.elementary import (
     polynomial,
     times_log,
 )
+from prmljax.numerics.modes import jit
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 
@@ -35,7 +36,7 @@ def _shift(x: Array) -> tuple[int, tuple[float, ...], Array, Array, Array]:
 
 
 @jax.custom_jvp
-@jax.jit
+@jit
 def stirling(x: Array) -> Array:
     """δ(x) = ln Γ(x) − (x − ½) ln x + x − ½ ln 2π, for x > 0."""
     steps, numbers, small, low, r = _shift(x)
@@ -44,7 +45,7 @@ def stirling(x: Array) -> Array:
     return series - jnp.where(small, (low + 0.5) * jnp.log(low * r) + jnp.log(product), 0)
 
 
-@jax.jit
+@jit
 def stirling_slope(x: Array) -> Array:
     """δ′(x) = ψ(x) − ln x + 1 / 2x."""
     steps, numbers, small, low, r = _shift(x)
@@ -69,7 +70,7 @@ def digamma(x: Array) -> Array:
     return jnp.log(x) - digamma_gap(x)
 
 
-@jax.jit
+@jit
 def digamma_rise(a: Array, b: Array) -> Array:
     """ψ(a + b) − ψ(a), with every term a multiple of b."""
     steps, numbers, small, low, r = _shift(a)
@@ -106,7 +107,7 @@ def factorial_excess(k: Array) -> Array:
     return jnp.where(k == 0, 0, (jnp.log(positive) + LOG_2PI) / 2 + stirling(positive))
 
 
-@jax.jit(static_argnames="extra")
+@jit(static_argnames="extra")
 def deviance(
     x: Array, m: Array, gap: Array | None = None, log_m: Array | None = None, extra: int = 0
 ) -> Array:

@@ -6,7 +6,6 @@ Each is a Newton solve in one variable, inside a proven bracket, with implicit d
 import math
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +18,7 @@ from prmljax.numerics.elementary import (
     log_ratio,
     nan_unless,
 )
+from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed, newton, with_slope
 from prmljax.numerics.special.saddle import deviance, digamma, digamma_gap, digamma_rise
@@ -36,7 +36,7 @@ def log_det_gap(last: Array, dim: int) -> Array:
     return (digamma_gap(shapes) + log_growth(shapes, half[::-1])).sum(-1)
 
 
-@jax.jit(static_argnames="dim")
+@jit(static_argnames="dim")
 def shape_from_gap(gap: Array, dim: int = 1) -> Array:
     """The inverse of `log_det_gap`: for one dimension, the a with ln a − ψ(a) = gap."""
     gap = nan_unless((gap > 0) & (gap < jnp.inf), gap)
@@ -67,7 +67,7 @@ def inverse_digamma(y: Array) -> Array:
     return implicit(residual, lax.fori_loop(0, by_precision(y, 4, 6), step, start), (y,))
 
 
-@jax.jit
+@jit
 def concentration_from_logs(mean_log: Array, slack: Array | None = None) -> Array:
     """The Dirichlet's α, on the last axis, from E[ln x].
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import divide, log
+from prmljax.numerics.elementary import LARGEST_EXPONENT, divide, log
 from prmljax.numerics.reductions.sharding import sharded_as
 from prmljax.numerics.special.saddle import factorial_excess, log_peak, mixing_term
 
@@ -28,11 +28,18 @@ def with_last_zero(log_odds: Array) -> Array:
     return jnp.concatenate([log_odds, jnp.zeros((*log_odds.shape[:-1], 1), log_odds.dtype)], -1)
 
 
-def log_sum_exp(x: Array, axis: int = -1) -> tuple[Array, Array]:
-    """ln Σ exp, and the softmax. With only −inf they are −inf, with no derivative, and NaN."""
-    top = lax.stop_gradient(x.max(axis, keepdims=True))
+def log_sum_exp(x: Array, axis: int = -1, weights: Array | None = None) -> tuple[Array, Array]:
+    """ln Σ w exp x, and each term's share. With only −inf: −inf, with no derivative, and NaN.
+
+    A weight of 0 stays a factor, as it has a derivative that its logarithm would lose.
+    """
+    if weights is not None:
+        x = x + jnp.log(jnp.where(weights == 0, 1, weights))
+    counted = x if weights is None else jnp.where(weights == 0, -jnp.inf, x)
+    top = lax.stop_gradient(counted.max(axis, keepdims=True))
     top = jnp.where(top == -jnp.inf, 0, top)
-    terms = jnp.exp(x - top)
+    terms = jnp.exp(x - top if weights is None else jnp.minimum(x - top, LARGEST_EXPONENT))
+    terms = terms if weights is None else terms * jnp.where(weights == 0, weights, 1)
     total = terms.sum(axis, keepdims=True)
     return (top + log(total)).squeeze(axis), terms * (1 / total)
 

@@ -27,6 +27,7 @@ from prmljax.numerics.elementary import (
     softplus,
 )
 from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.quadrature import integrate, legendre
 from prmljax.numerics.special.saddle import (
     beta_log_peak,
@@ -130,7 +131,7 @@ def _mend_small_shape(
     return lax.cond(any_true(use), mend, lambda: log_near)
 
 
-@jax.jit
+@jit
 def gamma_tails(a: Array, m: Array, gap: Array | None = None, log_m: Array | None = None) -> Tails:
     """The tails of Gamma(a, 1) at m ≥ 0. `gap` and `log_m` are as for `deviance`."""
     gap, log_m = (m - a if gap is None else gap), (log(m) if log_m is None else log_m)
@@ -165,7 +166,7 @@ def _beta_mills_ratio(a: Array, b: Array, x: Array, y: Array, gap: Array) -> Arr
     return divide(1 + (a + b) * (odds * integral), a)
 
 
-@jax.jit
+@jit
 def beta_tails(
     a: Array,
     b: Array,
@@ -194,7 +195,7 @@ def beta_tails(
     return Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard, edge)
 
 
-@jax.jit
+@jit
 def normal_tails(z: Array) -> Tails:
     lower = z < 0
     size = jnp.where(lower, -z, z)
@@ -213,7 +214,7 @@ def finite_df(df: Array) -> Array:
     return jnp.minimum(df, epsilon(df) ** -1.5)
 
 
-@jax.jit
+@jit
 def student_log_density(df: Array, z: Array, dim: Array | None = None) -> Array:
     """The standard Student t at vectors z, of which `dim` entries count; the others are 0."""
     gaussian = df == jnp.inf
@@ -236,7 +237,7 @@ def student_log_density(df: Array, z: Array, dim: Array | None = None) -> Array:
     return jnp.where(gaussian, 0, scale + bend) - energy - half * LOG_2PI
 
 
-@jax.jit
+@jit
 def student_tails(df: Array, z: Array) -> Tails:
     """The tails of the standard Student t. z² / (df + z²) is a Beta(½, df / 2)."""
     df, z = jnp.broadcast_arrays(df, z)
