@@ -148,7 +148,11 @@ def _loop(problem: Problem, start: Any, optimizer: Any, steps: int, progress: bo
         s.steps >= steps, Cause.STEPS if estimate is None else Cause.NOISE, Cause.STALL
     )
     cause = jnp.where(converged, Cause.NONE, jnp.where(s.healthy, cause, Cause.NAN))
-    return s.params, s.loss, cause.astype(jnp.int32), s.steps.clip(0), history[1:]
+    # A steep place that no step can leave is the noise of a formula that has cancelled.
+    loss = jnp.where(
+        (cause == Cause.STALL) & (s.slope > 0.1), jnp.finfo(s.loss.dtype).max / 2, s.loss
+    )
+    return s.params, loss, cause.astype(jnp.int32), s.steps.clip(0), history[1:]
 
 
 def _probed(problem: Problem, start: Any, params: Any) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from prmljax.numerics.reductions.sharding import map_rows
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
 from prmljax.numerics.special.quantiles import log_levels
-from prmljax.numerics.special.simplex import log_sum_exp, shares
+from prmljax.numerics.special.simplex import log_mix, shares
 
 
 def _union(support: Any, axis: int) -> Any:
@@ -109,9 +109,9 @@ class FiniteMixture(Univariate):
         weights = shares(self.weights)
         table = None if self._axis else self.components._log_prob_table(x)
         if table is not None:
-            total, each = log_sum_exp(table, 0, weights[:, None])
+            total, each = log_mix(table, weights[:, None], 0)
             return total, each.T
-        return log_sum_exp(self.components.log_prob(self._with_component_axis(x)), -1, weights)
+        return log_mix(self.components.log_prob(self._with_component_axis(x)), weights, -1)
 
     def _log_prob(self, x: Any) -> Array:
         return self._posterior(x)[0]
@@ -181,10 +181,10 @@ class FiniteMixture(Univariate):
         return self.components
 
     def _log_cdf(self, x: Array) -> Array:
-        return log_sum_exp(self._scalars().log_cdf(x[..., None]), -1, shares(self.weights))[0]
+        return log_mix(self._scalars().log_cdf(x[..., None]), shares(self.weights), -1)[0]
 
     def _log_sf(self, x: Array) -> Array:
-        return log_sum_exp(self._scalars().log_sf(x[..., None]), -1, shares(self.weights))[0]
+        return log_mix(self._scalars().log_sf(x[..., None]), shares(self.weights), -1)[0]
 
     def _bounds(self) -> tuple[Numbers, Numbers]:
         low, high = (jnp.asarray(x, dtype_of(self)) for x in self._scalars()._bounds())

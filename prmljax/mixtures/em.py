@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,7 +27,7 @@ from prmljax.distributions.wrappers.independent import Independent
 from prmljax.mixtures.density import FiniteMixture
 from prmljax.mixtures.seeding import typical
 from prmljax.numerics.elementary import epsilon, trailing, tree_where
-from prmljax.numerics.linalg.matrices import diagonal, matmul, outer
+from prmljax.numerics.linalg.matrices import outer
 from prmljax.numerics.modes import jit, solver
 from prmljax.numerics.reductions.sharding import Split
 from prmljax.numerics.solvers.fixed_point import fixed_point, known_value
@@ -54,6 +55,20 @@ class _State(NamedTuple):
     responsibilities: Array
     change: Array
     """In the responsibilities, over the last step."""
+
+
+class Flaws(NamedTuple):
+    """What keeps a fixed point of EM from being a finite, identified maximum."""
+
+    collapsed: Any
+    overlap: Any
+    """For each two components, the product of the roots of their responsibilities."""
+
+    def copies(self) -> Any:
+        """Those with responsibilities in proportion to an earlier one's. EM never parts them."""
+        sizes = self.overlap.diagonal() ** 0.5
+        same = self.overlap > (1 - 8 * epsilon(sizes)) * outer(sizes)
+        return (same & np.tri(len(sizes), k=-1, dtype=bool)).any(1)
 
 
 def _base(components: Any) -> Any:
@@ -93,7 +108,7 @@ def _rounding(mixture: FiniteMixture) -> Array | float:
     base = _base(mixture.components)
     if base._loc_scale is None or isinstance(base.support, tuple):
         return 0.0
-    return (epsilon(base.loc) * abs(base.loc) / base._loc_scale).max() ** 2
+    return ((epsilon(base.loc) * base.loc / base._loc_scale) ** 2).max()
 
 
 def run_em(
@@ -107,8 +122,7 @@ def run_em(
 ) -> Result:
     """EM from the `first` responsibilities, or without them from the mixture.
 
-    `value` is the mixture, and for each component 1 if it has collapsed, and 2 if it copies an
-    earlier one. It has no derivative.
+    `value` is the mixture, and its `Flaws`. It has no derivative.
     """
 
     def step(old: _State, started: Array) -> tuple[_State, Array, Array]:
@@ -139,14 +153,9 @@ def run_em(
     start = _State(mixture, jnp.zeros_like(mixture.weights, bool), unknown, each, unknown.sum())
     result = iterate(step, start, steps, progress, dtype_of(mixture))
     found, roots = result.value, jnp.sqrt(result.value.responsibilities * data.weights[:, None])
-    # Components that coincide have proportional responsibilities, and EM never parts them.
-    overlap = Split.of(roots).reduce(lambda x: matmul(x.T, x), jnp.add, roots)
-    sizes = jnp.sqrt(diagonal(overlap))
-    same = jnp.tril(overlap > (1 - 8 * epsilon(overlap)) * outer(sizes), -1).any(1)
-    flaws = jnp.where(
-        found.collapsed, 1, 2 * (same & (_COMPONENTS not in frozen)).astype(jnp.int32)
-    )
-    return replace(result, value=(found.mixture, flaws), converged=result.converged & ~flaws.any())
+    products = partial(jnp.einsum, "ni,nj->ij", precision=lax.Precision.HIGHEST)
+    overlap = Split.of(roots).reduce(lambda x: products(x, x), jnp.add, roots)
+    return replace(result, value=(found.mixture, Flaws(found.collapsed, overlap)))
 
 
 def _step(
@@ -183,14 +192,17 @@ def _prepare(rows: Weighted) -> Data:
 @jit(static_argnames=("frozen", "steps", "progress"))
 def _em(
     mixture: FiniteMixture, data: Data, frozen: Frozen, steps: int, tol: Array, progress: bool
-) -> tuple[Result, Array]:
+) -> tuple[Result, Flaws]:
     mixture = mixture._masked(mixture._valid())
     start, fixed = lax.stop_gradient((mixture, data))
     result = run_em(start, None, fixed, frozen, steps, tol, progress)
     found, flaws = result.value
     found = differentiable(found, mixture, data, frozen)
     loss = known_value(_loss, result.loss, (found, data))
-    return replace(result, value=found._masked(jnp.isfinite(loss)), loss=loss), flaws
+    flaws = flaws._replace(overlap=0 * flaws.overlap) if _COMPONENTS in frozen else flaws
+    converged = result.converged & ~(flaws.collapsed | flaws.copies()).any()
+    found = found._masked(jnp.isfinite(loss))
+    return replace(result, value=found, loss=loss, converged=converged), flaws
 
 
 def read_data(
@@ -213,13 +225,12 @@ def read_data(
     return mixture, _prepare(Weighted.of(table, frequencies, mixture, key)), warned
 
 
-def report(name: str, result: Result, flaws: Array, tol: float, warned: bool) -> None:
+def report(name: str, result: Result, flaws: Flaws, tol: float, warned: bool) -> None:
     """Warn of what keeps a concrete result from being a maximum that can be trusted."""
     if is_traced(flaws, result.steps, result.converged):
         return
-    collapsed, copies = (
-        ", ".join(map(str, np.flatnonzero(np.asarray(flaws) == k))) for k in (1, 2)
-    )
+    flaws = jax.tree.map(np.asarray, flaws)
+    collapsed, copies = (", ".join(map(str, np.flatnonzero(x))) for x in (flaws[0], flaws.copies()))
     if collapsed:
         warn(
             f"component {collapsed} of the mixture has collapsed: its rows are too few, constant "

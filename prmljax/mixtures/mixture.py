@@ -31,7 +31,7 @@ from prmljax.data.verification import verify_rows
 from prmljax.distributions.wrappers.given_totals import GivenTotals
 from prmljax.distributions.wrappers.independent import Independent
 from prmljax.mixtures.density import FiniteMixture
-from prmljax.mixtures.em import Data, differentiable, read_data, report, run_em
+from prmljax.mixtures.em import Data, Flaws, differentiable, read_data, report, run_em
 from prmljax.mixtures.seeding import Seeds
 from prmljax.numerics.elementary import share
 from prmljax.numerics.modes import jit, solver
@@ -162,17 +162,18 @@ def _seeded(
 @jit(static_argnames=("frozen", "steps"))
 def _restarted(
     template: Mixture, given: Data, seeds: Seeds, frozen: Frozen, steps: int, tol: Array
-) -> tuple[Result, Array]:
+) -> tuple[Result, Flaws]:
     blank, data = lax.stop_gradient((template, given))
 
     def run(number: Array) -> Result:
         first = seeds.responsibilities(number, len(blank.weights))
-        return run_em(blank, first, data, frozen, steps, tol, False)
+        return replace(run_em(blank, first, data, frozen, steps, tol, False), history=None)
 
     # One after another: side by side, all would take as many steps as the slowest.
     runs = lax.map(run, jnp.arange(len(seeds.centres), dtype=jnp.int32))
     # A collapsed run has the greatest likelihood, so it counts only if all have collapsed.
-    best = jnp.lexsort((runs.loss, (runs.value[1] == 1).any(1), jnp.isnan(runs.loss)))[0]
+    sound = ~runs.value[1].collapsed.any(1) & ~jnp.isnan(runs.loss)
+    best = jnp.lexsort((runs.loss, ~sound))[0]  # a NaN sorts last
     result = jax.tree.map(lambda x: x[best], runs)
     found, flaws = result.value
     found = differentiable(found, template, given, frozen)._masked(jnp.isfinite(result.loss))

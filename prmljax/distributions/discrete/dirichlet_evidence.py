@@ -132,9 +132,10 @@ def _newton_step(split: ToCounts, log_alpha: Array, problem: Problem, with_loss:
     count, parts = means(problem.rows, partial(_terms, split, with_loss), *problem.known, alpha)
     log_growth, drift, loss, loss_slope, filled = parts[:5]
     (lag, own), (lag_slope, own_slope) = ((x[..., :-1], x[..., -1]) for x in parts[5:7])
-    penalty = count
+    penalty = pooled = count
     if with_loss:
         pooling, growths = parts[7:]
+        pooled = count * sum_last(pooling)
         penalty = count * (sum_last(pooling + growths[..., :-1]) - growths[..., -1])
 
     # The score in ln A is A (gain − cost).
@@ -153,7 +154,10 @@ def _newton_step(split: ToCounts, log_alpha: Array, problem: Problem, with_loss:
     misfit, turning = sum_last(probs * score * turn) / 2, abs(turn).max(-1) > epsilon(turn) ** 0.55
     ready = (misfit < 0.3 * abs(gain - cost)) | ~turning
     moving = turning | problem.within.moving(target, log_total)
-    return Step(target, jnp.log(moved / sum_last(moved)[..., None]), penalty, moving, ready)
+    # The cost of pooling only grows with A, and the rest of the penalty is positive.
+    floor = pooled - 4 * count * sum_last(alpha) * misfit
+    floor = jnp.where(abs(turn).max(-1) < 0.3, floor, -jnp.inf)
+    return Step(target, jnp.log(moved / sum_last(moved)[..., None]), penalty, moving, ready, floor)
 
 
 def search(

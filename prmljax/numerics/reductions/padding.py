@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 _ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
 _HOST = "cpu"
@@ -154,7 +154,8 @@ class Placement(NamedTuple):
 
 
 def _on_one_device(x: Array) -> bool:
-    return not isinstance(x, Tracer) and isinstance(x.sharding, SingleDeviceSharding)
+    on_mesh = isinstance(x, Tracer) or isinstance(x.sharding, NamedSharding)
+    return not on_mesh and x.sharding.num_devices == 1
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

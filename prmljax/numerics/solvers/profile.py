@@ -4,6 +4,7 @@ A grid is walked upwards, and Newton's method polishes each place where the slop
 the limit if the slope there is still up. One loop does both, so the step is compiled once.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax import Array, lax
 
 from prmljax.numerics.elementary import any_true, tree_where
 
-_SPACING = 1.0
+_SPACING, _AFTER_PEAK = 1.0, 1.5
 _TRIES = 12  # steps for the other coordinates to catch up at one point of the grid
 
 
@@ -27,6 +28,8 @@ class Step(NamedTuple):
     moving: Array
     ready: Array | bool = True
     """Whether the others are so near their best that the direction of the step is the profile's."""
+    floor: Array | float = -math.inf
+    """A bound under the loss at every later point, which may end the walk."""
 
 
 class Found(NamedTuple):
@@ -77,8 +80,10 @@ def search_profile(
         rising, at_limit = seen.position >= u, s.grid >= limit
         lost = jnp.isnan(seen.position + seen.loss)
         ended = s.polishing & (~seen.moving | (count >= steps) | lost)
-        looked = ~s.polishing & (seen.ready | (count >= _TRIES) | lost)
-        turned = looked & jnp.where(rising, at_limit, s.was_rising)
+        # Others that are off their best make the slope seem to fall, so a rise can be trusted.
+        looked = ~s.polishing & (seen.ready | rising | (count >= _TRIES) | lost)
+        near = seen.ready & (seen.position < u + _SPACING / 2)
+        turned = looked & jnp.where(rising, at_limit | near, s.was_rising)
 
         converged = ~seen.moving & ~lost
         past = jnp.where(slots == count[..., None], seen.loss[..., None], s.at.history)
@@ -90,13 +95,15 @@ def search_profile(
         )
 
         onward = ended | (looked & ~turned)
-        further = jnp.maximum(s.grid, jnp.where(ended, u, s.grid)) + _SPACING
+        # Where Newton's method sees no peak nearby, nor just after one, the stride is longer.
+        stride = jnp.where(ended, _AFTER_PEAK, abs(seen.position - u).clip(_SPACING, 2 * _SPACING))
+        further = jnp.maximum(s.grid, jnp.where(ended, u, s.grid)) + stride
         further = jnp.where(further > last + _SPACING, limit, jnp.minimum(further, limit))
         # A step that turns back is shorter than the one before, so the polish cannot cycle.
         change = seen.position - u
         reach = jnp.where(change * s.reach < 0, jnp.maximum(abs(s.reach) / 2, 0.05), 2)
         change = change.clip(-reach, reach)
-        bracket = jnp.where(rising | (s.grid <= first), u, jnp.minimum(u, last + _SPACING) - 0.5)
+        bracket = jnp.where(at_limit & ~rising, last, u + change.clip(-_SPACING))
         position = jnp.where(turned, bracket, jnp.where(s.polishing, u + change, u))
         fresh = onward | turned
         at = here._replace(
@@ -112,7 +119,7 @@ def search_profile(
             jnp.where(onward, rising & ~ended, s.was_rising),
             turned | (s.polishing & ~ended),
             jnp.where(fresh, 0, change),
-            ~(onward & ~(s.grid < limit)) & ~(ended & (u >= limit)),
+            ~(onward & ~(s.grid < limit)) & ~(ended & (u >= limit)) & ~(seen.floor > best.loss),
         )
         new = tree_where(s.active, new, s)
         if report:

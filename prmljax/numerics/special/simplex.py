@@ -1,9 +1,13 @@
 """Proportions and counts along the last axis, exact even when one of them dominates."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.numerics.elementary import LARGEST_EXPONENT, divide, log
+from prmljax.numerics.elementary import LARGEST_EXPONENT, divide, log, share
+from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.reductions.sharding import sharded_as
 from prmljax.numerics.special.saddle import factorial_excess, log_peak, mixing_term
 
@@ -28,20 +32,33 @@ def with_last_zero(log_odds: Array) -> Array:
     return jnp.concatenate([log_odds, jnp.zeros((*log_odds.shape[:-1], 1), log_odds.dtype)], -1)
 
 
-def log_sum_exp(x: Array, axis: int = -1, weights: Array | None = None) -> tuple[Array, Array]:
-    """ln Σ w exp x, and each term's share. With only −inf: −inf, with no derivative, and NaN.
-
-    A weight of 0 stays a factor, as it has a derivative that its logarithm would lose.
-    """
-    if weights is not None:
-        x = x + jnp.log(jnp.where(weights == 0, 1, weights))
-    counted = x if weights is None else jnp.where(weights == 0, -jnp.inf, x)
-    top = lax.stop_gradient(counted.max(axis, keepdims=True))
+def log_sum_exp(x: Array, axis: int = -1) -> tuple[Array, Array]:
+    """ln Σ exp, and the softmax. With only −inf they are −inf, with no derivative, and NaN."""
+    top = lax.stop_gradient(x.max(axis, keepdims=True))
     top = jnp.where(top == -jnp.inf, 0, top)
-    terms = jnp.exp(x - top if weights is None else jnp.minimum(x - top, LARGEST_EXPONENT))
-    terms = terms if weights is None else terms * jnp.where(weights == 0, weights, 1)
+    terms = jnp.exp(x - top)
     total = terms.sum(axis, keepdims=True)
     return (top + log(total)).squeeze(axis), terms * (1 / total)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def log_mix(x: Array, weights: Array, axis: int) -> tuple[Array, Array]:
+    """`log_sum_exp` of x + ln w, with the derivative that the logarithm loses at a weight of 0."""
+    return log_sum_exp(x + log(weights), axis)
+
+
+@log_mix.defjvp
+@broadcasting
+def _log_mix_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (x, weights), (dx, dw) = primals, tangents
+    total, each = log_mix(x, weights, axis)
+    possible = jnp.expand_dims(total > -jnp.inf, axis)
+    ratio = x - jnp.where(possible, jnp.expand_dims(total, axis), jnp.inf)
+    ratio = jnp.exp(jnp.minimum(ratio, LARGEST_EXPONENT))
+    growth = jnp.where(possible, each, 0) * (dx + share(dw, weights))
+    growth += jnp.where(weights == 0, ratio, 0) * dw
+    change = growth.sum(axis, keepdims=True)
+    return (total, each), (change.squeeze(axis), growth - jnp.where(possible, each, 0) * change)
 
 
 def log_softmax(logits: Array) -> Array:
