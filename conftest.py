@@ -45,7 +45,6 @@ def pytest_configure(config):
     flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if config.getoption("--quick-compile"):
         flags += [f"--{name}={str(value).lower()}" for name, value in QUICK_OPTIONS.items()]
-        flags.append("--xla_disable_hlo_passes=algsimp,hlo-verifier")
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     # Workers share the programs that take long to compile, and so do later runs.
     if not jax.config.jax_compilation_cache_dir:
