@@ -52,6 +52,7 @@ def test_late_small_steps_are_not_rounded_away(dtype):
     np.testing.assert_allclose(result.value, 100.5, rtol=2e-7)
 
 
+@pytest.mark.filterwarnings("ignore:robbins_monro. step 3 gave NaN")
 def test_a_nan_ends_at_the_last_good_value():
     result = pj.robbins_monro(lambda m, x: m - x, 0, [1, 3, np.nan, 5], lambda n: 1 / n)
     assert (result.value, result.steps, result.converged) == (2, 2, False)

@@ -168,7 +168,7 @@ def test_many_rows_go_in_blocks_and_match_float64():
     x = rng.normal(size=(rows, dim)) + 3 * np.eye(dim)[rng.integers(count, size=rows)] + 1e3
     x = x.astype(np.float32).astype(float)
     start = pj.Mixture(np.full(count, 0.2), pj.MultivariateNormal(x[:count], np.eye(dim)))
-    found = pj.em(start, x, steps=1).value
+    found = pj.em(start, x, steps=1, tol=0).value
     shares = special.softmax(-((x[:, None] - x[:count]) ** 2).sum(2) / 2, 1)
     np.testing.assert_allclose(found.weights, shares.mean(0), rtol=1e-5)
     covariances = [np.cov(x.T, aweights=r, ddof=0) for r in shares.T]
