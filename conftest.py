@@ -1,5 +1,7 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import collections
+import contextlib
 import copy
 import gc
 import os
@@ -7,10 +9,12 @@ import os
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 import prmljax
+from prmljax.numerics import platforms
 from prmljax.numerics.reductions import padding
-from tests.tracing import QUICK_OPTIONS, compilations
+from tests.tracing import FORCED, QUICK_OPTIONS, compilations
 
 # Test workers share a GPU, of which each would otherwise claim three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -38,6 +42,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile without optimising, which suits the tests marked `logic`",
     )
+    parser.addoption("--sample", action="store_true", help="run a third of each `sweep`'s cases")
+    parser.addoption(
+        "--strategy", choices=FORCED, help="force an accelerator's strategies on, in small blocks"
+    )
 
 
 def pytest_configure(config):
@@ -57,6 +65,18 @@ def pytest_itemcollected(item):
         item.add_marker("logic")
 
 
+def pytest_collection_modifyitems(config, items):
+    seen, kept, dropped = collections.Counter(), [], []
+    for item in items:
+        if config.getoption("--sample") and item.get_closest_marker("sweep"):
+            seen[item.function] += 1
+            (kept if seen[item.function] % 3 == 1 else dropped).append(item)
+        else:
+            kept.append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
 @pytest.fixture
 def case(request):
     """A row of the registry. It is a copy, as JAX remembers an array's precision across tests.
@@ -69,7 +89,20 @@ def case(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def _names_for_examples(doctest_namespace):
-    doctest_namespace.update(pj=prmljax, jax=jax, jnp=jax.numpy)
+    """With a `__name__` of its own, a class in an example counts as a user's."""
+    doctest_namespace.update(pj=prmljax, jax=jax, jnp=jax.numpy, __name__="example")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache():
+    """The example of `enable_cache` points JAX to a folder that it then deletes."""
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    before = {name: getattr(jax.config, name) for name in names}
+    yield
+    if jax.config.jax_compilation_cache_dir != before[names[0]]:
+        compilation_cache.reset_cache()
+        for name, value in before.items():
+            jax.config.update(name, value)
 
 
 @pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.logic)])
@@ -83,6 +116,24 @@ def dtype(request):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _forced_strategy(request):
+    name = request.config.getoption("--strategy")
+    with platforms.using(FORCED[name]) if name else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def resize(monkeypatch):
+    """Change the sizes of the blocks that are cut from concrete arrays, on any device."""
+
+    def change(**sizes):
+        for name in "CPU", "GPU", "TPU":
+            monkeypatch.setattr(platforms, name, getattr(platforms, name)._replace(**sizes))
+
+    return change
 
 
 @pytest.fixture(autouse=True)

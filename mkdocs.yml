@@ -19,6 +19,8 @@ plugins:
         python:
           options:
             extensions: [docs/fence_examples.py, griffe_inherited_docstrings]
+            # A test holds `Args` to the real signatures, which griffe cannot see for an Equinox module.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true
@@ -28,13 +30,30 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - getting-started.md
+  - Tasks:
+      - rates.md
+      - experiments.md
+      - shrinkage.md
+      - bandit.md
+      - networks.md
+      - own-family.md
+      - devices.md
   - Guides:
+      - tables.md
       - models.md
+      - decisions.md
+      - priors.md
+      - regression.md
+      - censoring.md
       - distributions.md
+      - transforms.md
       - exponential-family.md
       - gaussians.md
+      - products.md
       - fitting.md
       - mixtures.md
+      - variational.md
       - nonparametric.md
       - plots.md
       - interop.md
@@ -43,6 +62,10 @@ nav:
       - storage.md
       - extending.md
   - Look-up:
+      - choosing.md
+      - glossary.md
+      - troubleshooting.md
+      - migrating.md
       - prml.md
       - accuracy.md
       - performance.md

@@ -12,7 +12,8 @@ from prmljax.core.registry import all_registered
 
 
 def _families() -> list[pj.ExponentialFamily]:
-    return [cls(*cls._example) for cls in all_registered() if hasattr(cls, "_example")]
+    examples = [(cls, cls._example) for cls in all_registered() if hasattr(cls, "_example")]
+    return [cls(**given) if isinstance(given, dict) else cls(*given) for cls, given in examples]
 
 
 def _draws(d: pj.ExponentialFamily) -> object:

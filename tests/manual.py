@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PROGRAMS = {
-    path.name: "\n".join(blocks)
+_EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+EXAMPLES = {
+    path.name: blocks
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL))
+    if (blocks := [found.groups() for found in _EXAMPLE.finditer(path.read_text("utf-8"))])
 }
+"""For each page, its blocks of code, each with the output that is shown after it, or None."""
+PROGRAMS = {page: "\n".join(code for code, _ in blocks) for page, blocks in EXAMPLES.items()}
 
 if __name__ == "__main__":
     (folder := ROOT / "build" / "manual").mkdir(parents=True, exist_ok=True)

@@ -45,6 +45,9 @@ def assert_within_budget(got, f, *inputs, size=lambda value: max(1, abs(value)))
     for i, result in enumerate(np.asarray(got, float)):
         at = member(inputs, i)
         want, sensitivity = value_and_sensitivity(f, *at)
+        if abs(want) > float(np.finfo(got.dtype).max):
+            assert result == want * np.inf, f"{result} has not overflowed at {at}"
+            continue
         budget = eps * (64 * size(want) + 8 * sensitivity)
         assert abs(result - want) <= budget, f"{result} is not {want} ± {budget:.2g} at {at}"
 

@@ -5,12 +5,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 
 import prmljax as pj
 from docs.list_families import on_page_markdown
+from tests.public import PUBLIC, members
 from tests.registry.families import FAMILIES
 
 pytestmark = pytest.mark.logic
@@ -27,14 +27,10 @@ def signature(f):
 
 
 def described(name, obj):
-    if isinstance(obj, ModuleType):
-        for member in sorted(obj.__all__):
-            yield from described(f"{name}.{member}", getattr(obj, member))
-    elif isinstance(obj, type):
+    if isinstance(obj, type):
         bases = [b.__name__ for b in obj.__mro__[1:] if b.__name__ in pj.__all__]
         yield name + signature(obj.__init__) + "".join(f" < {base}" for base in bases)
-        public = {m for m in (*dir(obj), *obj.__dataclass_fields__) if not m.startswith("_")}
-        for member in sorted(public):
+        for member in members(obj):
             line = f"{name}.{member}"
             value = getattr(obj, member, None)
             yield line + signature(value) if callable(value) else line
@@ -42,8 +38,12 @@ def described(name, obj):
         yield name + signature(obj) if callable(obj) else name
 
 
+def lines():
+    return [line for name, obj in PUBLIC.items() for line in described(name, obj)]
+
+
 def test_the_api_is_as_recorded():
-    recorded, found = set(RECORD.read_text("utf-8").splitlines()), set(described("pj", pj))
+    recorded, found = set(RECORD.read_text("utf-8").splitlines()), set(lines())
     assert not recorded - found, "these were released, and are now changed or gone"
     # A family's row pins its keywords, and its members are those of every family.
     pinned = {f"pj.{case.kind.__name__}" for case in FAMILIES}
@@ -54,7 +54,8 @@ def test_the_api_is_as_recorded():
 
 def test_the_reference_has_every_name():
     pages = "".join(on_page_markdown(p.read_text("utf-8")) for p in ROOT.glob("docs/api/*.md"))
-    assert {line[12:] for line in pages.splitlines() if line.startswith(":::")} == set(pj.__all__)
+    listed = {line[12:] for line in pages.splitlines() if line.startswith(":::")}
+    assert listed == {*pj.__all__, "interop.sklearn.MixtureEstimator"}
 
 
 def test_importing_starts_no_backend_and_no_extra():
@@ -63,7 +64,8 @@ def test_importing_starts_no_backend_and_no_extra():
 import sys, jax
 jax.config.update("jax_platforms", "absent")
 import prmljax
-assert not {"matplotlib", "numpyro", "pandas", "scipy.stats"} & set(sys.modules)
+from prmljax.interop import *
+assert not {"matplotlib", "numpyro", "pandas", "scipy.stats", "sklearn"} & set(sys.modules)
 try:
     jax.devices()
 except RuntimeError:
@@ -74,4 +76,4 @@ except RuntimeError:
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in described("pj", pj)), "utf-8")
+    RECORD.write_text("".join(f"{line}\n" for line in lines()), "utf-8")

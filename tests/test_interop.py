@@ -43,7 +43,7 @@ def test_scipy_arguments_by_position_and_keyword_and_in_batches():
     [
         (lambda: from_scipy(stats.gamma(2, loc=1)), ValueError, "loc must be 0"),
         (lambda: from_scipy(stats.beta(2, 3, 0, [1, 5])), ValueError, r"scale\[1\] is 5"),
-        (lambda: from_scipy(stats.lognorm(1)), TypeError, "no family for lognorm"),
+        (lambda: from_scipy(stats.fisk(1)), TypeError, "no family for fisk"),
         (lambda: from_scipy(stats.norm), TypeError, "frozen"),
         (lambda: to_scipy(pj.NormalGamma(0, 1, 1, 1)), TypeError, "NormalGamma"),
         (lambda: to_scipy(pj.Dirichlet(np.ones((3, 2)))), ValueError, "one Dirichlet at a time"),

@@ -41,8 +41,9 @@ def test_a_private_name_is_used_in_its_own_folder_or_is_a_listed_hook():
 
 def test_generic_code_names_no_family_and_no_model():
     concrete = {case.kind.__name__ for case in FAMILIES} | {case.cls.__name__ for case in MODELS}
-    concrete -= {"Independent"}  # which `Mixture.fit` builds
+    concrete -= {"Independent", "Mixture"}  # which hold any family
     generic = {path for path in SOURCES if path.parts[1] not in ("distributions", "conjugate")}
+    generic.remove(Path("prmljax/interop/sklearn.py"))  # its default family is the Gaussian
     for path in generic:
         imports = (node for node in ast.walk(SOURCES[path]) if isinstance(node, ast.ImportFrom))
         assert not {x.name for node in imports for x in node.names} & concrete, path

@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -177,3 +178,14 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"pip install '\.\[plot\]'"):
         pj.plot.density(pj.Normal(0.0, 1.0))
+
+
+def test_intervals_of_a_table_are_named_by_its_keys():
+    rows = pd.DataFrame({"site": ["$a$", "$a$", "b"], "page": [1, 1, 2], "x": [1, 1, 0]})
+    table = pj.KeyedModel(pj.BernoulliModel(pj.Beta(1.0, 1.0)), ["site", "page"]).update(rows, "x")
+    ax = pj.plot.intervals(table, mass=0.5)
+    labels = ax.get_yticklabels()
+    assert [label.get_text() for label in labels] == ["$a$, 1", "b, 2"]
+    assert not labels[0].get_parse_math()
+    assert ax.get_xlabel() == "probability: median and 50% interval"
+    np.testing.assert_allclose(ax.lines[0].get_xdata(), [0.5 ** (1 / 3), 1 - 0.5**0.5], 1e-5)

@@ -23,6 +23,7 @@ def strictly(f):
 
 
 @each(FAMILIES)
+@pytest.mark.sweep
 def test_a_family(case):
     strictly(lambda: (everything(case, *arguments(case)), case.draws()))
     strictly(lambda: jax.grad(lambda d: d.log_prob(case.x).sum())(case.make()))

@@ -6,6 +6,21 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from prmljax.numerics import platforms
+
+_SHRUNK = {  # so that a test's data fill several blocks
+    "block": 2**16,
+    "grouped_block": 2**16,
+    "table_block": 2**18,
+    "members": 2**12,
+    "searched_pairs": 2**18,
+    "fused_pairs": 2**18,
+}
+FORCED = {
+    "gpu": platforms.GPU._replace(**_SHRUNK, spare_slots=2**7),
+    "tpu": platforms.TPU._replace(**_SHRUNK),
+}
+
 QUICK_OPTIONS = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,

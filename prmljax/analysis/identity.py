@@ -31,18 +31,25 @@ _FALSE_ALARM = 1e-6
 
 @final
 class IdentityReport(Pytree):
-    """What `check_gradient_identity` found. It prints as a table.
+    """What `check_gradient_identity` found of −∇ln g(η) = E[u(x)] (PRML 2.226).
 
-    `autodiff`, `closed_form` and `monte_carlo` are three estimates of E[u(x)], each laid out as
-    `mean_params`. `misses` says how far the second and the third are from the first, and the same
-    for cov[u], as the largest multiple of the tolerance.
+    It prints as a table.
+
+    >>> report = pj.check_gradient_identity(pj.Poisson(1.0), jax.random.key(0))
+    >>> bool(report.ok), report.autodiff
+    (True, (Array(1., dtype=float32),))
     """
 
     autodiff: Arrays
+    """E[u(x)] as the gradient of the log normaliser, laid out as `mean_params`."""
     closed_form: Arrays
+    """The same from `mean_params`."""
     monte_carlo: Arrays
+    """The same as a mean over draws."""
     misses: dict[str, Array]
+    """How far those two are from `autodiff`, and the same for cov[u], in tolerances."""
     family: str = eqx.field(static=True)
+    """The name of the class that was checked."""
 
     @property
     def ok(self) -> Array:
@@ -149,10 +156,16 @@ def check_gradient_identity(
     Tolerances follow from the dtype and from the Monte Carlo error; a right family fails by
     chance about once in a million checks.
 
+    The identity is −∇ln g(η) = E[u(x)] (PRML 2.226).
+
     Args:
         d: The distribution, or a batch.
         key: Draws `num_samples` values from `d.sample`.
         samples: Independent draws `(N, *batch, *event)` to use instead.
+        num_samples: How many values to draw with `key`.
+
+    Returns:
+        An `IdentityReport`, whose `ok` is the verdict.
 
     >>> bool(pj.check_gradient_identity(pj.Gamma(3.0, 2.0), jax.random.key(0)).ok)
     True

@@ -23,14 +23,24 @@ _TRACED_TERMS, _MOST_TERMS = 2**14, 2**24
 
 @final
 class TotalVariance(Pytree):
-    """var[x] = E[var[x | y]] + var[E[x | y]], for each coordinate of x."""
+    """What `pj.total_variance` returns: var[x] = E[var[x | y]] + var[E[x | y]] (PRML 2.24).
+
+    Each field has an entry for each coordinate of x.
+
+    >>> round(float(pj.total_variance(pj.Gamma(6.0, 2.0), pj.Poisson).total), 3)
+    4.5
+    """
 
     mean: Any
+    """E[x]."""
     expected_variance: Any
+    """E[var[x | y]], the part that remains once y is known."""
     variance_of_mean: Any
+    """var[E[x | y]], the part that y explains."""
 
     @property
     def total(self) -> Any:
+        """var[x], the sum of the two parts."""
         return jax.tree.map(jnp.add, self.expected_variance, self.variance_of_mean)
 
 
@@ -72,11 +82,20 @@ def total_variance(
     *,
     num_samples: int = 100_000,
 ) -> TotalVariance:
-    """Split var[x], for y from `prior` and x from `conditional(y)`.
+    """Split a variance in two: var[x] = E[var[x | y]] + var[E[x | y]] (PRML 2.24).
 
-    A scalar y is summed over, or integrated by quadrature, which gives NaN if the integral does
-    not converge. Under `jit` or `grad` a sum has room for 16,384 terms, and is NaN if it needs
-    more. Any other y is drawn `num_samples` times, and needs a `key`.
+    A scalar y is summed over, or integrated by quadrature, which gives NaN if the integral does not
+    converge. Under `jit` or `grad` a sum has room for 16,384 terms, and is NaN if it needs more.
+    Any other y is drawn at random.
+
+    Args:
+        prior: The distribution of y.
+        conditional: Gives the distribution of x from a value of y.
+        key: For the draws, if y is not a scalar.
+        num_samples: How many values of such a y to draw.
+
+    Returns:
+        A `TotalVariance`.
 
     >>> parts = pj.total_variance(pj.Gamma(6.0, 2.0), pj.Poisson)
     >>> [round(float(x), 4) for x in (parts.expected_variance, parts.variance_of_mean)]

@@ -8,7 +8,7 @@ import jax.flatten_util
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.core.density import kl_divergence
+from prmljax.core.divergence import kl_divergence
 from prmljax.core.exponential_family import ExponentialFamily
 from prmljax.data.constraints import Constraint, positive, real
 from prmljax.data.inputs import Numbers, as_floats
@@ -26,7 +26,11 @@ def _log_density(support: Constraint, f: Callable[[Array], Array], x: Numbers) -
 
 @final
 class FlatPrior(Pytree):
-    """The improper prior for a location, which no shift changes (PRML 2.235)."""
+    """The improper prior for a location, which no shift changes (PRML 2.235).
+
+    >>> pj.FlatPrior().unnormalized_log_prob(7.0)
+    Array(0., dtype=float32)
+    """
 
     def unnormalized_log_prob(self, x: Numbers) -> Array:
         """0 for each finite entry of `x`."""
@@ -35,7 +39,11 @@ class FlatPrior(Pytree):
 
 @final
 class ScalePrior(Pytree):
-    """The improper prior 1 / σ for a scale, which no change of units alters (PRML 2.239)."""
+    """The improper prior 1 / σ for a scale, which no change of units alters (PRML 2.239).
+
+    >>> round(float(pj.ScalePrior().unnormalized_log_prob(2.0)), 4)
+    -0.6931
+    """
 
     def unnormalized_log_prob(self, x: Numbers) -> Array:
         """−ln x for each positive entry of `x`, and −inf for the others."""
@@ -44,10 +52,15 @@ class ScalePrior(Pytree):
 
 @broadcasting
 def jeffreys_log_prior(make: Callable[[Any], ExponentialFamily], theta: Any) -> Array:
-    """½ ln det I(θ), where I is the Fisher information of `make(theta)` in θ.
+    """Jeffreys' prior, ½ ln det I(θ), where I is the Fisher information (PRML 2.4.3).
 
-    `theta` is an array, or a tuple or dict of arrays. If `make` returns a batch, those of its
-    arrays that start with the batch's shape hold one θ for each member.
+    Args:
+        make: Gives an exponential family from θ.
+        theta: An array, or a tuple or dict of arrays. If `make` returns a batch, those of its
+            arrays that start with the batch's shape hold one θ for each member.
+
+    Returns:
+        The log density at `theta`, up to a constant, for each member.
 
     >>> round(float(pj.jeffreys_log_prior(pj.Bernoulli, 0.5)), 4)
     0.6931

@@ -5,11 +5,12 @@ from typing import ClassVar, Self, TypeVar, final
 import jax.numpy as jnp
 from jax import Array
 
+from prmljax.conjugate.expectations import Outcome, Successes, expected_at
 from prmljax.conjugate.model import CountsModel, OneParameterModel
 from prmljax.core.batched import astype, dtype_of, from_params, guarded
 from prmljax.core.registry import register
 from prmljax.data.constraints import binary, count
-from prmljax.data.inputs import Numbers, parameters
+from prmljax.data.inputs import Arrays, Numbers, parameters
 from prmljax.data.pytree import assemble, fields_of
 from prmljax.data.rows import Schema
 from prmljax.data.statistics import BinomialCounts, Outcomes
@@ -18,7 +19,8 @@ from prmljax.distributions.discrete.bernoulli import Bernoulli
 from prmljax.distributions.discrete.beta_binomial import BetaBinomial
 from prmljax.distributions.discrete.binomial import Binomial
 from prmljax.distributions.discrete.totals import SUCCESSES
-from prmljax.numerics.elementary import log_ratio
+from prmljax.mixtures.mixture import Mixture
+from prmljax.numerics.elementary import log_ratio, share
 from prmljax.numerics.special.evidence import beta_penalty
 from prmljax.numerics.special.saddle import mixing_entropy
 
@@ -29,7 +31,7 @@ class ChanceModel(OneParameterModel[Beta, S], CountsModel[Beta, S]):
     _prior_types: ClassVar = (Beta,)
     _unknown: ClassVar = "probability"
 
-    def __init__(self, prior: Beta) -> None:
+    def __init__(self, prior: Beta | Mixture) -> None:
         self._start(prior)
 
     @classmethod
@@ -48,17 +50,21 @@ class ChanceModel(OneParameterModel[Beta, S], CountsModel[Beta, S]):
         return posterior.alpha + posterior.beta
 
     def _prior_at(self, concentration: Array) -> Beta:
-        return assemble(Beta, alpha=concentration[0], beta=concentration[1])
+        return assemble(Beta, alpha=concentration[..., 0], beta=concentration[..., 1])
 
-    def _log_evidence(self) -> Array:
-        penalty = beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())
-        return self._log_likelihood() - penalty
+    def _relative_evidence(self) -> Array:
+        return -beta_penalty(self._prior.alpha, self._prior.beta, *self._counts())
 
 
 @register("BernoulliModel")
 @final
 class BernoulliModel(ChanceModel[Outcomes]):
-    """Observations that are 0 or 1, with a Beta prior on their chance.
+    """Observations that are 0 or 1, with a Beta prior on their chance (PRML 2.1.1).
+
+    After m ones and l zeros, the posterior is Beta(a + m, b + l).
+
+    Args:
+        prior: A `Beta`, or a `Mixture` of them. `noninformative()` has Beta(½, ½).
 
     >>> model = pj.BernoulliModel(pj.Beta(1.0, 1.0))
     >>> model.update([1, 1, 0, 1], groups=[0, 0, 1, 1], num_groups=2).posterior()
@@ -82,11 +88,20 @@ class BernoulliModel(ChanceModel[Outcomes]):
     def _log_likelihood(self) -> Array:
         return -mixing_entropy(*self._counts())
 
+    def _expectation(self) -> Outcome:
+        posterior = self.posterior()
+        return Outcome.of(posterior.alpha, posterior.beta)
+
 
 @register("BinomialModel")
 @final
 class BinomialModel(ChanceModel[BinomialCounts]):
     """Counts of successes out of `total_count` trials, with a Beta prior on their chance.
+
+    After m successes and l failures in all, the posterior is Beta(a + m, b + l) (PRML 2.18).
+
+    Args:
+        prior: A `Beta`, or a `Mixture` of them. `noninformative()` has Beta(½, ½).
 
     >>> pj.BinomialModel(pj.Beta(1.0, 1.0)).update([3, 5], total_count=10).posterior()
     Beta(alpha=9., beta=13.)
@@ -128,3 +143,14 @@ class BinomialModel(ChanceModel[BinomialCounts]):
 
     def _log_likelihood(self) -> Array:
         return self._stats.log_likelihood.value
+
+    def expected_log_likelihood(self, x: Numbers, *, total_count: Numbers) -> Array:  # type: ignore[override]
+        """As for every model, with the number of trials."""
+        return expected_at(self, (x, total_count))
+
+    def _expectation(self) -> Successes:
+        posterior = self.posterior()
+        return Successes.of(posterior.alpha, posterior.beta)
+
+    def _features(self, *columns: Array) -> Arrays:
+        return (share(*columns),)

@@ -2,15 +2,17 @@
 
 from typing import Any, ClassVar, Self, TypeVar, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from prmljax.conjugate.expectations import Choice, Choices
 from prmljax.conjugate.model import CountsModel
 from prmljax.core.batched import astype, dtype_of, from_params, guarded
 from prmljax.core.registry import register
 from prmljax.data.constraints import Each, count
-from prmljax.data.inputs import Numbers, Shape, as_shape, parameters
+from prmljax.data.inputs import Arrays, Numbers, Shape, as_shape, parameters
 from prmljax.data.pytree import assemble
 from prmljax.data.rows import Schema
 from prmljax.data.vector_statistics import ClassCounts, MultinomialCounts
@@ -22,6 +24,8 @@ from prmljax.distributions.discrete.categorical import (
 from prmljax.distributions.discrete.dirichlet_multinomial import DirichletMultinomial
 from prmljax.distributions.discrete.multinomial import Multinomial
 from prmljax.distributions.multivariate.dirichlet import Dirichlet
+from prmljax.mixtures.mixture import Mixture
+from prmljax.numerics.elementary import share
 from prmljax.numerics.special.evidence import dirichlet_penalty
 from prmljax.numerics.special.simplex import count_entropy, shares
 
@@ -32,7 +36,7 @@ class ClassModel(CountsModel[Dirichlet, S]):
     _prior_types: ClassVar = (Dirichlet,)
     _unknown: ClassVar = "probability"
 
-    def __init__(self, prior: Dirichlet) -> None:
+    def __init__(self, prior: Dirichlet | Mixture) -> None:
         self._start(prior)
 
     @classmethod
@@ -55,15 +59,19 @@ class ClassModel(CountsModel[Dirichlet, S]):
     def _prior_at(self, concentration: Array) -> Dirichlet:
         return assemble(Dirichlet, concentration=concentration)
 
-    def _log_evidence(self) -> Array:
-        penalty = dirichlet_penalty(self._prior.concentration, self._stats.counts.value)
-        return self._log_likelihood() - penalty
+    def _relative_evidence(self) -> Array:
+        return -dirichlet_penalty(self._prior.concentration, self._stats.counts.value)
 
 
 @register("CategoricalModel")
 @final
 class CategoricalModel(ClassModel[ClassCounts]):
     """Class indices from 0 to K − 1, with a Dirichlet prior on their chances.
+
+    After the counts m of the classes, the posterior is Dir(α + m) (PRML 2.41).
+
+    Args:
+        prior: A `Dirichlet`, or a `Mixture` of them. `noninformative(dim)` has α = ½.
 
     >>> pj.CategoricalModel(pj.Dirichlet([1.0, 1.0, 1.0])).update([2, 0, 2]).posterior()
     Dirichlet(concentration=[2., 1., 3.])
@@ -88,11 +96,23 @@ class CategoricalModel(ClassModel[ClassCounts]):
     def _log_likelihood(self) -> Array:
         return -count_entropy(self._stats.counts.value)
 
+    def _expectation(self) -> Choice:
+        return Choice.of(self.posterior().concentration)
+
+    def _features(self, *columns: Array) -> Arrays:
+        (x,) = columns
+        return (jax.nn.one_hot(x.astype(jnp.int32), self._dim, dtype=x.dtype),)
+
 
 @register("MultinomialModel")
 @final
 class MultinomialModel(ClassModel[MultinomialCounts]):
     """Rows of K counts, of any totals, with a Dirichlet prior on the chances.
+
+    After rows that add up to m, the posterior is Dir(α + m) (PRML 2.41).
+
+    Args:
+        prior: A `Dirichlet`, or a `Mixture` of them. `noninformative(dim)` has α = ½.
 
     >>> pj.MultinomialModel(pj.Dirichlet([1.0, 1.0])).update([[3, 1], [0, 5]]).posterior()
     Dirichlet(concentration=[4., 7.])
@@ -120,3 +140,10 @@ class MultinomialModel(ClassModel[MultinomialCounts]):
 
     def _log_likelihood(self) -> Array:
         return self._stats.log_likelihood.value
+
+    def _expectation(self) -> Choices:
+        return Choices.of(self.posterior().concentration)
+
+    def _features(self, *columns: Array) -> Arrays:
+        (x,) = columns
+        return (share(x, x.sum(-1, keepdims=True)),)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import Batched, astype, dtype_of, from_params, parameter
-from prmljax.core.density import parts_of, read_rows, value_of
+from prmljax.core.density import parts_of, value_of
 from prmljax.core.exponential_family import (
     ExponentialFamily,
     broadcast_tuple,
@@ -18,6 +18,7 @@ from prmljax.core.exponential_family import (
     rebuilt,
 )
 from prmljax.core.registry import register
+from prmljax.core.rows import read_rows
 from prmljax.data.constraints import positive
 from prmljax.data.inputs import Arrays, Numbers, Shape, common_shape, parameters
 from prmljax.data.pytree import replace
@@ -32,11 +33,15 @@ from prmljax.numerics.solvers.quadrature import log_integral_of_peak
 @register("ConjugatePrior")
 @final
 class ConjugatePrior(Batched):
-    """p(η | χ, ν) = f(χ, ν) g(η)^ν exp(ν ηᵀχ) (PRML 2.229).
+    """The conjugate prior of any exponential family, over its natural parameters.
 
-    It stands for `nu` earlier observations whose u(x) averages `chi`, which is laid out as
-    `mean_params` and must be a mean that the family can reach. `family` is any instance; only
-    its fixed parameters matter.
+    p(η | χ, ν) = f(χ, ν) g(η)^ν exp(ν ηᵀχ) (PRML 2.229). It stands for ν earlier observations whose
+    u(x) averages χ.
+
+    Args:
+        family: Any instance of the family. Only its fixed parameters matter.
+        chi: χ, laid out as `mean_params`. It must be a mean that the family can reach.
+        nu: ν > 0.
 
     >>> prior = pj.ConjugatePrior(pj.Poisson(1.0), chi=(2.0,), nu=1.0).update([3, 7])
     >>> prior.chi, prior.nu

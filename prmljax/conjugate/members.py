@@ -7,32 +7,50 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.core.unconstrain import unconstrain
+from prmljax.core.unconstrain import Constrain, Raw, unconstrain
 from prmljax.data.pytree import replace
+from prmljax.numerics.elementary import tree_where
 from prmljax.numerics.reductions.padding import Placement, padded_size
+from prmljax.numerics.reductions.segments import Segments
 
 
-def typical_prior(model: ConjugateModel, frozen: Sequence[str]) -> Any:
-    """A prior on the data's scale: a vague one, after the rows of the best known member."""
-    index = jnp.unravel_index(model._information.argmax(), model.batch_shape)
-    largest = jax.tree.map(lambda x: x[index], model)
-    vague = largest._with_improper(**model._prior._vague)
-    guess, _ = unconstrain(vague.posterior(), frozen=frozen)
-    own, constrain = unconstrain(largest._prior, frozen=frozen)
-    # If those rows are too few, start from the model's own prior, or from raw parameters of 0.
-    spare = jax.tree.map(jnp.zeros_like, own) if model._improper else own
-    return constrain({k: jnp.where(vague.is_proper(), guess[k], spare[k]) for k in own})
+def typical_prior(members: Segments, frozen: Sequence[str]) -> tuple[Raw, Constrain]:
+    """For each segment, a prior on its data's scale: a vague one, after some of the rows.
+
+    They are the rows of the best known member. If those are too few, more members are pooled.
+    """
+    model = members.items
+    best = members.best(model._information, model)
+    own, constrain = unconstrain(best._prior, frozen=frozen)
+    # The last resort is the model's own prior, or raw parameters of 0.
+    raw = jax.tree.map(jnp.zeros_like, own) if best._improper else own
+    vague = best._with_improper(**best._prior._vague)
+
+    def informed(raw: Raw, stats: Any) -> Raw:
+        posterior = replace(vague, _stats=stats)._posterior()
+        return tree_where(posterior._valid(), unconstrain(posterior, frozen=frozen)[0], raw)
+
+    if model._needs_repeats or len(jax.tree.leaves(model._prior.event_shape)) > 1:
+        more = jax.tree.map(lambda x: x.swapaxes(0, 1), members.first(model._stats))
+        raw = informed(raw, jax.lax.scan(lambda a, b: (a.merged(b), None), best._stats, more)[0])
+    return informed(raw, best._stats), constrain
 
 
-def with_empty_members(model: ConjugateModel) -> tuple[Any, Any]:
-    """A concrete model with members that have no data, and so no evidence; and its own number."""
+def under(model: ConjugateModel, prior: Any) -> Any:
+    """`with_prior` inside a kernel, for a prior that has the model's batch and type."""
+    return replace(model, _prior=prior, _improper=False)
+
+
+def flattened(model: ConjugateModel) -> tuple[Any, Array | None]:
+    """With one batch axis. A concrete model gains members with no data; its own number follows."""
     place, batch = Placement.of(model), model.batch_shape
-    if place is None:
-        return model, None
     members = math.prod(batch)
+    if place is None:
+        return jax.tree.map(lambda x: x.reshape(members, *x.shape[len(batch) :]), model), None
     size = padded_size(members, max(x.size for x in jax.tree.leaves(model)) // members)
     stats = place.padded(model._stats, batch, size, "zeros")
     rest = place.padded(replace(model, _stats=None), batch, size)
-    return place.put(replace(rest, _stats=stats)), np.int32(members)
+    return place.put((replace(rest, _stats=stats), np.int32(members)))

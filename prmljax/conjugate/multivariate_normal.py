@@ -3,11 +3,14 @@
 import abc
 from typing import Any, ClassVar, Self, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel, P
+from prmljax.conjugate.expectations import VectorBell
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.state import P
 from prmljax.core.batched import dtype_of, guarded, parameter
 from prmljax.core.registry import register
 from prmljax.data.constraints import lower_cholesky, real_vector
@@ -25,6 +28,7 @@ from prmljax.distributions.multivariate.normal_wishart import (
     NormalWishart,
 )
 from prmljax.distributions.multivariate.wishart import InverseWishart, MatrixFamily, Wishart
+from prmljax.mixtures.mixture import Mixture
 from prmljax.numerics.elementary import (
     LOG_2PI,
     divide,
@@ -45,13 +49,13 @@ class VectorModel(ConjugateModel[P, VectorMoments]):
 
     @property
     def _dim(self) -> int:
-        return self._prior.scale_tril.shape[-1]  # type: ignore[attr-defined]
+        return jax.tree.leaves(self._prior.event_shape)[0]
 
     @property
     def _event_shape(self) -> Shape:
         return (self._dim,)
 
-    def _start(self, prior: P, **known: Numbers) -> None:
+    def _start(self, prior: P | Mixture, **known: Numbers) -> None:
         super()._start(prior, **known)
         for name in known:
             if (size := getattr(self, name).shape[-1]) != self._dim:
@@ -69,6 +73,12 @@ class VectorModel(ConjugateModel[P, VectorMoments]):
 class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
     """Gaussian vectors of known `covariance`, with a MultivariateNormal prior on their mean.
 
+    The posterior's precision is Σ₀⁻¹ + N Σ⁻¹ (PRML exercise 2.40).
+
+    Args:
+        prior: A `MultivariateNormal`, or a `Mixture` of them. `noninformative(covariance)` is flat.
+        covariance: The covariance Σ of one observation, `(*batch, D, D)`.
+
     >>> model = pj.MultivariateNormalMeanModel.noninformative(jnp.eye(2))
     >>> model.update([[1.0, 2.0], [3.0, 6.0]]).posterior().loc
     Array([2., 4.], dtype=float32)
@@ -78,7 +88,7 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
     _prior_types: ClassVar = (MultivariateNormal,)
     _unknown: ClassVar = "mean"
 
-    def __init__(self, prior: MultivariateNormal, covariance: Numbers) -> None:
+    def __init__(self, prior: MultivariateNormal | Mixture, covariance: Numbers) -> None:
         self._check_prior(prior)
         self._start(prior, _factor=as_factor("covariance", covariance, dtype_of(prior)))
 
@@ -128,6 +138,22 @@ class MultivariateNormalMeanModel(VectorModel[MultivariateNormal]):
         noise = matrices.half_log_det(self._factor)
         value = noise - matrices.half_log_det(seen) - self.count * (noise + self._dim * LOG_2PI / 2)
         return jnp.where(self.count == 0, 0, value - misfit / 2)
+
+    def _expectation(self) -> VectorBell:
+        noise, spread = jnp.tril(self._factor), jnp.tril(self.posterior().scale_tril)
+        leverage = matrices.square_norm(matrices.solve_matrix(noise, spread)).sum(-1)
+        return VectorBell.of_factor(self._centre(), noise, leverage)
+
+    def _centre(self) -> Total:
+        """The posterior's mean, as the shorter step from the prior's or from the data's."""
+        mean, start = self._stats.mean, self._prior.loc
+        if self._improper:
+            return mean
+        z, seen, gain, _ = self._conditioned()
+        forward = matrices.matvec(gain, z)
+        pull = matrices.solve_gram(seen, self._stats.offset_from(start))
+        back = matrices.matvec(self.covariance, pull)
+        return Total.of(start).plus(forward).where(abs(forward) <= abs(back), mean.plus(-back))
 
     def _saved_parts(self) -> dict[str, Any]:
         return {k.replace("factor", "scale_tril"): x for k, x in super()._saved_parts().items()}
@@ -188,7 +214,7 @@ class ScatterModel(VectorModel[P]):
 class KnownMeanModel(ScatterModel[P]):
     loc: Array = parameter(real_vector)
 
-    def __init__(self, prior: P, loc: Numbers) -> None:
+    def __init__(self, prior: P | Mixture, loc: Numbers) -> None:
         self._start(prior, loc=loc)
 
     @classmethod
@@ -207,6 +233,9 @@ class KnownMeanModel(ScatterModel[P]):
     def _posterior(self) -> P:
         return self._or_prior(self._matrix_posterior())
 
+    def _expectation(self) -> VectorBell:
+        return VectorBell.of(Total.of(self.loc), *self._updated())
+
     @guarded
     def predictive(self) -> MultivariateStudentT:
         """The distribution of the next observation."""
@@ -223,6 +252,12 @@ class KnownMeanModel(ScatterModel[P]):
 class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart]):
     """Gaussian vectors of known mean `loc`, with a Wishart prior on their precision.
 
+    The posterior has ν + N degrees of freedom, and W⁻¹ gains Σ(x − μ)(x − μ)ᵀ (PRML 2.3.6).
+
+    Args:
+        prior: A `Wishart`, or a `Mixture` of them.
+        loc: The known mean μ, `(*batch, D)`.
+
     >>> model = pj.MultivariateNormalPrecisionModel(pj.Wishart(3.0, jnp.eye(2)), loc=[0.0, 0.0])
     >>> model.update([[1.0, 2.0], [3.0, 1.0]]).posterior().df
     Array(5., dtype=float32)
@@ -237,6 +272,12 @@ class MultivariateNormalPrecisionModel(KnownMeanModel[Wishart]):
 class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart]):
     """Gaussian vectors of known mean `loc`, with an inverse Wishart prior on their covariance.
 
+    The posterior is IW(Ψ + Σ(x − μ)(x − μ)ᵀ, ν + N) (PRML 2.3.6).
+
+    Args:
+        prior: An `InverseWishart`, or a `Mixture` of them.
+        loc: The known mean μ, `(*batch, D)`.
+
     >>> model = pj.MultivariateNormalCovarianceModel.noninformative(loc=[0.0, 0.0])
     >>> model.update([[2.0, 0.0], [0.0, 3.0]]).posterior().scale
     Array([[4., 0.],
@@ -250,9 +291,11 @@ class MultivariateNormalCovarianceModel(KnownMeanModel[InverseWishart]):
 @register("MultivariateNormalModel")
 @final
 class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
-    """Gaussian vectors, with a NormalWishart or a NormalInverseWishart prior.
+    """Gaussian vectors, with a prior on their mean and their spread together (PRML 2.157).
 
-    The posterior is of the prior's kind.
+    Args:
+        prior: A `NormalWishart` or a `NormalInverseWishart`, or a `Mixture` of either. The
+            posterior is of the same kind.
 
     >>> model = pj.MultivariateNormalModel.noninformative(dim=2)
     >>> model.update([[1.0, 2.0], [3.0, 1.0], [2.0, 6.0]]).predictive().loc
@@ -263,7 +306,7 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
     _unknown: ClassVar = "mean"
     _needs_repeats: ClassVar = True
 
-    def __init__(self, prior: NormalWishart | NormalInverseWishart) -> None:
+    def __init__(self, prior: NormalWishart | NormalInverseWishart | Mixture) -> None:
         self._start(prior)
 
     @classmethod
@@ -279,23 +322,27 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
         n, earlier = self.count, self._prior.count
         return self._stats.offset_from(self._prior.loc), n * share(earlier, n + earlier)
 
-    def _pooled(self) -> tuple[Array, Array]:
+    def _pooled(self) -> tuple[Total, Array]:
         prior, n = self._prior, self.count
         loc = pooled_mean(
             Total.of(prior.loc), prior.count[..., None], self._stats.mean, n[..., None]
         )
-        return loc.value, prior.count + n
+        return loc, prior.count + n
 
     def _posterior(self) -> MeanAndMatrix:
         loc, count = self._pooled()
         matrix = fields_of(self._matrix_posterior())
-        return self._or_prior(assemble(type(self._prior), loc=loc, count=count, **matrix))
+        return self._or_prior(assemble(type(self._prior), loc=loc.value, count=count, **matrix))
+
+    def _expectation(self) -> VectorBell:
+        centre, count = self._pooled()
+        return VectorBell.of(centre, *self._updated(), divide(float(self._dim), count))
 
     @guarded
     def predictive(self) -> MultivariateStudentT:
         """The distribution of the next observation."""
         loc, count = self._pooled()
-        return self._student(loc, 1 + divide(1.0, count))
+        return self._student(loc.value, 1 + divide(1.0, count))
 
     @guarded
     def mle(self) -> MultivariateNormal:

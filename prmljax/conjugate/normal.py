@@ -1,15 +1,16 @@
 """Models of a Gaussian's mean, its spread, or both (PRML 2.3.6)."""
 
 import abc
-from typing import ClassVar, Self, final
+from typing import Any, ClassVar, Self, final
 
 import jax.numpy as jnp
 from jax import Array
 
+from prmljax.conjugate.expectations import Bell
 from prmljax.conjugate.model import ConjugateModel, OneParameterModel, P
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.registry import register
-from prmljax.data.constraints import positive, real
+from prmljax.data.constraints import nonnegative, positive, real
 from prmljax.data.inputs import Numbers, as_floats
 from prmljax.data.pytree import assemble, replace
 from prmljax.data.rows import Schema
@@ -19,6 +20,7 @@ from prmljax.distributions.continuous.inverse_gamma import InverseGamma
 from prmljax.distributions.continuous.normal import Normal
 from prmljax.distributions.continuous.student_t import StudentT
 from prmljax.distributions.multivariate.normal_gamma import NormalGamma
+from prmljax.mixtures.mixture import Mixture
 from prmljax.numerics.elementary import LOG_2PI, divide, log, log_growth, nan_unless, share, sqrt
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.special.evidence import log_gamma_moment
@@ -26,14 +28,47 @@ from prmljax.numerics.special.evidence import log_gamma_moment
 
 class GaussianModel(ConjugateModel[P, Moments]):
     _stats_type: ClassVar = Moments
-    _schema: ClassVar = Schema((("x", real),))
+    _schema: ClassVar = Schema(
+        (("x", real),),
+        optional=Schema((("x", real), ("sample_variance", nonnegative)), summarised=True),
+    )
 
-    def _pool(self, loc: Array, count: Array) -> tuple[Array, Array]:
+    def update(
+        self,
+        x: Numbers,
+        *,
+        sample_variance: Numbers = None,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+    ) -> Self:
+        """As for every model. The rows may also be summaries, as from SQL's `GROUP BY`.
+
+        With `sample_variance`, a row stands for `weights` observations (0, or 1 and more) that
+        have the mean `x` and that variance, with the divisor n − 1. Where n is 1 the variance is
+        not read, so it may be missing.
+
+        >>> model = pj.NormalModel.noninformative()  # for the samples (1, 2, 3) and (6)
+        >>> model.update([2.0, 6.0], weights=[3, 1], sample_variance=[1.0, None]).posterior()
+        NormalGamma(loc=3., count=4., concentration=1.5, rate=7.)
+        """
+        columns = self._columns({"x": x, "sample_variance": sample_variance, "weights": weights})
+        return self._update(columns, weights, groups, num_groups, missing)
+
+    def _columns(self, arguments: dict[str, Any]) -> tuple:
+        if arguments.get("sample_variance") is None:
+            return (arguments["x"],)
+        if arguments["weights"] is None:
+            raise TypeError("sample_variance needs weights, the size of each row's sample")
+        return arguments["x"], arguments["sample_variance"]
+
+    def _pool(self, loc: Array, count: Array) -> tuple[Total, Array]:
         """The mean and the scatter of the data together with `count` earlier rows at `loc`."""
         stats, n = self._stats, self.count
         offset = stats.offset_from(loc)
         scatter = stats.scatter.value + (offset * n) * (offset * share(count, count + n))
-        return pooled_mean(Total.of(loc), count, stats.mean, n).value, scatter
+        return pooled_mean(Total.of(loc), count, stats.mean, n), scatter
 
     def _fitted(self, loc: Array, scale: Array) -> Normal:
         seen = self.count > 0
@@ -54,6 +89,12 @@ def _unit(known: Numbers, name: str) -> Array:
 class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments]):
     """Gaussian data of known standard deviation `scale`, with a Normal prior on their mean.
 
+    The posterior's precision is 1 / σ₀² + N / σ² (PRML 2.141 and 2.142).
+
+    Args:
+        prior: A `Normal`, or a `Mixture` of them. `noninformative(scale)` is flat.
+        scale: The standard deviation σ of one observation.
+
     >>> pj.NormalMeanModel(pj.Normal(0.0, 1.0), scale=1.0).update([1.0, 2.0, 5.0]).posterior()
     Normal(loc=2., scale=0.5)
     """
@@ -62,7 +103,7 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
     _prior_types: ClassVar = (Normal,)
     _unknown: ClassVar = "mean"
 
-    def __init__(self, prior: Normal, scale: Numbers) -> None:
+    def __init__(self, prior: Normal | Mixture, scale: Numbers) -> None:
         self._start(prior, scale=scale)
 
     @classmethod
@@ -80,11 +121,15 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
         count = self._prior_count()
         scale = divide(self.scale, sqrt(count + self.count))
         return self._or_prior(
-            assemble(Normal, loc=self._pool(self._prior.loc, count)[0], scale=scale)
+            assemble(Normal, loc=self._pool(self._prior.loc, count)[0].value, scale=scale)
         )
 
     def _halving_count(self, posterior: Normal) -> Array:
         return self._prior_count() + self.count
+
+    def _expectation(self) -> Bell:
+        centre = self._pool(self._prior.loc, self._prior_count())[0]
+        return Bell.of_scale(centre, self.scale, divide(self.posterior().scale, self.scale) ** 2)
 
     @guarded
     def predictive(self) -> Normal:
@@ -111,7 +156,7 @@ class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
 
     loc: Array = parameter(real)
 
-    def __init__(self, prior: P, loc: Numbers) -> None:
+    def __init__(self, prior: P | Mixture, loc: Numbers) -> None:
         self._start(prior, loc=loc)
 
     @abc.abstractmethod
@@ -144,11 +189,21 @@ class SpreadModel(GaussianModel[P], OneParameterModel[P, Moments]):
     def _log_evidence(self) -> Array:
         return self._spread_evidence(*self._gamma(), self._scatter())
 
+    def _expectation(self) -> Bell:
+        gamma = self._updated()
+        return Bell.of(Total.of(self.loc), gamma.concentration, gamma.rate)
+
 
 @register("NormalPrecisionModel")
 @final
 class NormalPrecisionModel(SpreadModel[Gamma]):
     """Gaussian data of known mean `loc`, with a Gamma prior on their precision.
+
+    The posterior is Gam(a + N / 2, b + Σ(x − μ)² / 2) (PRML 2.150 and 2.151).
+
+    Args:
+        prior: A `Gamma`, or a `Mixture` of them.
+        loc: The known mean μ.
 
     >>> pj.NormalPrecisionModel(pj.Gamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
     Gamma(concentration=2., rate=6.)
@@ -176,6 +231,12 @@ class NormalPrecisionModel(SpreadModel[Gamma]):
 @final
 class NormalVarianceModel(SpreadModel[InverseGamma]):
     """Gaussian data of known mean `loc`, with an inverse Gamma prior on their variance.
+
+    The posterior has the shape a + N / 2 and the scale b + Σ(x − μ)² / 2 (PRML 2.3.6).
+
+    Args:
+        prior: An `InverseGamma`, or a `Mixture` of them.
+        loc: The known mean μ.
 
     >>> pj.NormalVarianceModel(pj.InverseGamma(1.0, 1.0), loc=0.0).update([1.0, -3.0]).posterior()
     InverseGamma(concentration=2., scale=6.)
@@ -205,6 +266,12 @@ class NormalVarianceModel(SpreadModel[InverseGamma]):
 class NormalModel(GaussianModel[NormalGamma]):
     """Gaussian data, with a Normal-Gamma prior on their mean and precision.
 
+    This is the model for measurements whose spread is unknown too (PRML 2.154).
+
+    Args:
+        prior: A `NormalGamma`, or a `Mixture` of them. `noninformative()` has the improper 1 / σ,
+            which gives the classical t interval.
+
     >>> model = pj.NormalModel.noninformative().update([1.0, 2.0, 3.0, 6.0])
     >>> [round(float(end), 3) for end in model.posterior().mean_marginal().interval(0.95)]
     [-0.437, 6.437]
@@ -214,7 +281,7 @@ class NormalModel(GaussianModel[NormalGamma]):
     _unknown: ClassVar = "mean"
     _needs_repeats: ClassVar = True
 
-    def __init__(self, prior: NormalGamma) -> None:
+    def __init__(self, prior: NormalGamma | Mixture) -> None:
         self._start(prior)
 
     @classmethod
@@ -227,7 +294,7 @@ class NormalModel(GaussianModel[NormalGamma]):
         loc, scatter = self._pool(prior.loc, prior.count)
         return assemble(
             NormalGamma,
-            loc=loc,
+            loc=loc.value,
             count=prior.count + self.count,
             concentration=prior.concentration + self.count / 2,
             rate=prior.rate + scatter / 2,
@@ -250,3 +317,9 @@ class NormalModel(GaussianModel[NormalGamma]):
         scatter = self._pool(prior.loc, prior.count)[1]
         spread = self._spread_evidence(prior.concentration, prior.rate, scatter)
         return spread - log_growth(prior.count, self.count) / 2
+
+    def _expectation(self) -> Bell:
+        centre, posterior = self._pool(self._prior.loc, self._prior.count)[0], self.posterior()
+        return Bell.of(
+            centre, posterior.concentration, posterior.rate, divide(1.0, posterior.count)
+        )

@@ -4,18 +4,20 @@ from typing import ClassVar, Self, final
 
 from jax import Array
 
+from prmljax.conjugate.expectations import Arrivals, expected_at
 from prmljax.conjugate.model import OneParameterModel
 from prmljax.core.batched import astype, dtype_of, from_params, guarded
 from prmljax.core.registry import register
 from prmljax.data.constraints import count, nonnegative, positive
-from prmljax.data.inputs import Numbers, parameters
+from prmljax.data.inputs import Arrays, Numbers, parameters
 from prmljax.data.pytree import assemble
 from prmljax.data.rows import Schema
 from prmljax.data.statistics import PoissonCounts
 from prmljax.distributions.continuous.gamma import Gamma
 from prmljax.distributions.discrete.negative_binomial import NegativeBinomial
 from prmljax.distributions.discrete.poisson import Poisson
-from prmljax.numerics.elementary import divide
+from prmljax.mixtures.mixture import Mixture
+from prmljax.numerics.elementary import divide, share, sqrt
 from prmljax.numerics.reductions.members import elementwise
 from prmljax.numerics.special.evidence import gamma_penalty
 
@@ -24,6 +26,11 @@ from prmljax.numerics.special.evidence import gamma_penalty
 @final
 class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
     """Counts with mean rate × `exposure`, and a Gamma prior on the rate.
+
+    The posterior is Gam(a + Σx, b + Σ exposure).
+
+    Args:
+        prior: A `Gamma`, or a `Mixture` of them. `noninformative()` has the improper Gam(½, 0).
 
     >>> pj.PoissonModel(pj.Gamma(1.0, 1.0)).update([3, 5], exposure=[2.0, 0.5]).posterior()
     Gamma(concentration=9., rate=3.5)
@@ -37,7 +44,7 @@ class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
         ("0 where the exposure is 0", lambda x, exposure: (x == 0) | (exposure > 0)),
     )
 
-    def __init__(self, prior: Gamma) -> None:
+    def __init__(self, prior: Gamma | Mixture) -> None:
         self._start(prior)
 
     @classmethod
@@ -84,12 +91,25 @@ class PoissonModel(OneParameterModel[Gamma, PoissonCounts]):
             Gamma, concentration=prior.concentration + events, rate=prior.rate + exposure
         )
 
+    def expected_log_likelihood(self, x: Numbers, *, exposure: Numbers = 1) -> Array:
+        """As for every model, with the exposure."""
+        return expected_at(self, (x, exposure))
+
+    def _expectation(self) -> Arrivals:
+        gamma = self.posterior()
+        return Arrivals.of(gamma.concentration, gamma.rate)
+
+    def _features(self, *columns: Array) -> Arrays:
+        return (sqrt(share(*columns)),)  # the root gives every rate the same spread
+
     def _halving_count(self, posterior: Gamma) -> Array:
         return posterior.rate
 
+    def _relative_evidence(self) -> Array:
+        return -gamma_penalty(self._prior.concentration, self._prior.rate, *self._counts())
+
     def _log_evidence(self) -> Array:
-        penalty = gamma_penalty(self._prior.concentration, self._prior.rate, *self._counts())
-        return self._stats.log_likelihood.value - penalty
+        return self._stats.log_likelihood.value + self._relative_evidence()
 
     @property
     def _information(self) -> Array:

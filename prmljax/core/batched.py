@@ -34,9 +34,23 @@ B = TypeVar("B", bound="Batched")
 
 
 def parameter(constraint: Constraint) -> Any:
-    """Declare a field that holds a parameter, and the set of `pj.constraints` that it lies in.
+    """Declare a field that holds a parameter.
 
-    The class's constructor then converts, checks and broadcasts it, and fits keep it in that set.
+    The class's constructor then converts, checks and broadcasts it, and fits keep it in its set.
+    The manual's page "Extending" has whole examples.
+
+    Args:
+        constraint: The set that the parameter lies in, from `pj.constraints`.
+
+    Returns:
+        A dataclass field, to assign to the annotated name.
+
+    >>> class Rayleigh(pj.Distribution):
+    ...     scale: jax.Array = pj.extend.parameter(pj.constraints.positive)
+    ...     support = pj.constraints.positive
+    >>> Rayleigh(-1.0)
+    Traceback (most recent call last):
+    ValueError: scale must be positive and finite, but scale is -1.0
     """
     if not isinstance(constraint, Constraint):
         raise TypeError(f"parameter takes one of pj.constraints, not {constraint!r}")

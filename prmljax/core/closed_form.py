@@ -35,8 +35,8 @@ class ClosedFormFamily(ExponentialFamily):
     # The parameters are declared fields, so shapes and validity need no detour through A(η).
     event_shape = Distribution.event_shape
     _valid = Distribution._valid
-    _example: ClassVar[tuple]
-    """Arguments for the member that `python -m prmljax` checks."""
+    _example: ClassVar[tuple | dict]
+    """Arguments or keywords for the member that `python -m prmljax` checks."""
 
     @abc.abstractmethod
     def _natural(self) -> Arrays: ...

@@ -15,6 +15,9 @@ class Cause(enum.IntEnum):
     LIMIT = 4
     FLAT = 5
     NOISE = 6
+    FEW = 7
+    STATED = 8
+    """One that the method puts into words itself."""
 
 
 _SAID = {
@@ -27,6 +30,8 @@ _SAID = {
     Cause.FLAT: "the optimum is not identified, as nothing changes as {what}",
     Cause.NOISE: "it has not converged in {steps} steps, as the mean gradient is still far from 0; "
     "allow more steps, or change their sizes",
+    Cause.FEW: "fewer than two members have data, so the result is NaN",
+    Cause.STATED: "{what}",
 }
 
 
@@ -37,9 +42,13 @@ class Diagnosis(NamedTuple):
     moves: tuple[str, ...] = ("",)
 
 
+def explanation(cause: Cause, steps: int, what: str) -> str:
+    return _SAID[cause].format(steps=steps, next=steps + 1, what=what)
+
+
 def concluded(name: str, result: Result, diagnosis: Diagnosis) -> Result:
     """`result`, after a warning that names the cause if it has not converged."""
     if not is_traced(diagnosis, result.steps) and (cause := Cause(int(diagnosis.cause))):
         steps, what = int(result.steps), diagnosis.moves[int(diagnosis.which)]
-        warn(f"{name}: " + _SAID[cause].format(steps=steps, next=steps + 1, what=what))
+        warn(f"{name}: {explanation(cause, steps, what)}")
     return result

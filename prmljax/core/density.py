@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from prmljax.core.batched import Batched, astype, dtype_of, each_member, guarded
 from prmljax.core.registry import is_builtin
@@ -27,11 +28,6 @@ from prmljax.data.inputs import (
     require,
     snapped,
 )
-from prmljax.data.rounding import warn_if_rounded
-from prmljax.data.rows import Schema
-from prmljax.data.table import Table
-from prmljax.data.verification import verify_rows
-from prmljax.data.weighted import checked_frequencies, frequencies
 from prmljax.numerics.elementary import mask_invalid, nan_unless, trailing
 from prmljax.numerics.linalg.matrices import sum_last
 from prmljax.numerics.modes import broadcasting, jit
@@ -99,7 +95,8 @@ class Density(Batched):
         return not parts_of(self, self.support)[0].integer
 
     def _lacks(self, what: str) -> NotImplementedError:
-        return NotImplementedError(f"{type(self).__name__} has no closed form for {what}")
+        verb = "has no closed form for" if is_builtin(type(self)) else "does not define"
+        return NotImplementedError(f"{type(self).__name__} {verb} {what}")
 
     @property
     def mean(self) -> Any:
@@ -128,6 +125,13 @@ class Density(Batched):
     def _log_prob(self, x: Any) -> Array:
         """The log density at values that are in the support."""
         raise self._lacks("its density")
+
+    def _checked_log_prob(self, x: Any) -> Array:
+        """`log_prob` at any value, with any parameters.
+
+        A formula that is NaN with bad parameters by itself needs only `with_edges` around it.
+        """
+        return masked_log_density(type(self)._log_prob, self, x)
 
     def _log_prob_table(self, x: Any) -> Array | None:
         """(K, N), for K members and N rows, if the family has a quicker way than broadcasting."""
@@ -179,14 +183,22 @@ class Density(Batched):
     def log_prob(self, x: Numbers) -> Array:
         """ln p(x): −inf off the support, and NaN at NaN."""
         d, x = read_value(self, x)
-        return at_value(d, partial(on_support, type(self)._log_prob), x, light=True)
+        return at_value(d, _log_density, x, light=True)
 
     def prob(self, x: Numbers) -> Array:
         """The density, or the probability of a discrete value."""
         return elementwise(jnp.exp, self.log_prob(x))
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Any:
-        """Independent draws, (*shape, *batch, *event). Continuous ones are reparameterised."""
+        """Independent draws, (*shape, *batch, *event). Continuous ones are reparameterised.
+
+        Args:
+            key: A JAX key, such as `jax.random.key(0)`. The same key gives the same draws.
+            shape: The number of draws for each member, or a tuple of such axes.
+
+        Returns:
+            An array, or for a family of pairs, a tuple of two.
+        """
         check_key(key)
         shape, batch = as_shape(shape), self.batch_shape
         draws, members = math.prod(shape), math.prod(batch)
@@ -217,55 +229,69 @@ def _with_nan_tangents(d: Density, ok: Array) -> Density:
     return d
 
 
-@_with_nan_tangents.defjvp
+@partial(_with_nan_tangents.defjvp, symbolic_zeros=True)
 @broadcasting
 def _with_nan_tangents_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Density]:
-    return primals[0]._masked(primals[1]), tangents[0]._masked(primals[1])
+    (d, ok), (change, _) = primals, tangents
+    leaves, structure = jax.tree.flatten(change)
+    held = [isinstance(x, SymbolicZero) for x in leaves]
+    filled = [x if zero else t for x, t, zero in zip(jax.tree.leaves(d), leaves, held, strict=True)]
+    masked = jax.tree.leaves(jax.tree.unflatten(structure, filled)._masked(ok))
+    leaves = [t if zero else x for x, t, zero in zip(masked, leaves, held, strict=True)]
+    return _with_nan_tangents(d, ok), jax.tree.unflatten(structure, leaves)
+
+
+def _size(d: Density, x: Any) -> Array:
+    """A number for each value that is NaN if any of its entries is."""
+    if d.event_shape == ():
+        return x
+    pairs = zip(parts_of(d, x), parts_of(d, d.event_shape), strict=True)
+    sizes = (functools.reduce(lambda x, _: sum_last(x), event, abs(x)) for x, event in pairs)
+    return functools.reduce(jnp.add, sizes)
+
+
+def _nan_where_bad(ok: Array, size: Array, value: Array) -> Array:
+    ok &= ~jnp.isnan(size)
+    # Adding `size` takes the NaN to the derivative in x, which the masks would otherwise zero.
+    return nan_unless(ok, jnp.where(ok, value, size + value))
+
+
+def with_edges(d: Density, x: Any, value: Array) -> Array:
+    """A log density with no derivative where it is −inf, and NaN ones where it is NaN.
+
+    At an `x` that is NaN, reverse mode sends the NaN to `x` alone, so a caller can mask such rows.
+    """
+    size = _size(d, x)
+    flat = jnp.isnan(size) | (value == -jnp.inf)
+    return _nan_where_bad(~jnp.isnan(value), size, jnp.where(flat, -jnp.inf, value))
 
 
 def masked_log_density(log_density: Callable[[Any, Any], Array], d: Density, x: Any) -> Array:
     """`log_density(d, x)`, but −inf off the support, and NaN at NaN or with bad parameters."""
     ok = d._valid()
     d = _with_nan_tangents(d, ok)
-    inside, size, parts = jnp.ones_like(ok), jnp.zeros((), dtype_of(d)), []
+    inside, parts = jnp.ones_like(ok), []
     support: Constraint
     for support, part in zip(parts_of(d, d.support), parts_of(d, x), strict=True):
         has = support.contains(part)
         parts.append(jnp.where(trailing(has, support.ndim), part, support._inner_point(part)))
         inside &= has
-        size += functools.reduce(lambda x, _: sum_last(x), range(support.ndim), abs(part))
-    value, ok = (
-        jnp.where(inside, log_density(d, value_of(d, parts)), -jnp.inf),
-        ok & ~jnp.isnan(size),
-    )
-    # Adding `size` takes the NaN to the derivative in x, which the masks would otherwise zero.
-    return nan_unless(ok, jnp.where(ok, value, size + value))
+    value = jnp.where(inside, log_density(d, value_of(d, parts)), -jnp.inf)
+    return _nan_where_bad(ok, _size(d, x), value)
 
 
 on_support = jit(masked_log_density, static_argnums=0)
+
+
+@jit
+def _log_density(d: Density, x: Any) -> Array:
+    return d._checked_log_prob(x)
 
 
 @jit(static_argnames="shape")
 def _sample(d: Density, key: Array, shape: Shape) -> Any:
     ok = d._valid()
     return mask_invalid(jnp.broadcast_to(ok, shape + ok.shape), d._masked(ok)._draw(key, shape))
-
-
-@jit
-def _kl(p: Density, q: Density) -> Array:
-    good_p, good_q = p._valid(), q._valid()
-    return nan_unless(good_p & good_q, p._masked(good_p)._kl(q._masked(good_q)))
-
-
-def kl_divergence(p: Density, q: Density) -> Array:
-    """KL(p ‖ q) = E_p[ln p(x) − ln q(x)] for two distributions of one family (PRML 1.6.1)."""
-    if type(p) is not type(q) or not isinstance(p, Density):
-        names = f"{type(p).__name__} and {type(q).__name__}"
-        raise TypeError(f"kl_divergence needs two distributions of one family, but got {names}")
-    common_shape(p=p.batch_shape, q=q.batch_shape)
-    p._check_comparable(q)
-    dtype = max(dtype_of(p), dtype_of(q))
-    return each_member(astype(p, dtype), _kl, (astype(q, dtype), q.batch_shape), light=True)
 
 
 def value_ranks(cls: Any) -> list[int]:
@@ -309,39 +335,3 @@ def at_value(d: Density, kernel: Callable[..., T], x: Any, light: bool = False) 
     pairs = zip(parts_of(d, x), parts_of(d, d.event_shape), strict=True)
     parts = [(part, part.shape[: part.ndim - len(event)]) for part, event in pairs]
     return each_member(d, lambda d, *x: kernel(d, value_of(d, x)), *parts, light=light)
-
-
-def has_spread(d: Density) -> bool:
-    """Whether a fit of this family depends on how far the rows lie from each other."""
-    return not parts_of(d, d.support)[0].integer and len(jax.tree.leaves(d)) > 1
-
-
-def read_rows(
-    d: D, x: Numbers, weights: Numbers, missing: str, least: int = 1, quiet: bool = False
-) -> tuple[D, Table, Any]:
-    """The distribution, a table of rows (N, *batch, *event), and its `frequencies`.
-
-    The rows of positive weight are in the support.
-    """
-    given = named_parts(d, x, "x")
-    rules = parts_of(d, d.support)
-    if not is_traced(rules):  # bounds that are arrays
-        rules = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, Array) else x, rules)
-    table = Table.read(
-        Schema(tuple(zip(given, rules, strict=True))),
-        tuple(given.values()),
-        events=parts_of(d, d.event_shape),
-        dtypes=(dtype_of(d),),
-        weights=weights,
-        missing=missing,
-    )
-    if len(table.lead) != 1 + len(d.batch_shape) or len(table) < least:
-        wanted = (f"N ≥ {least}", *d.batch_shape, *parts_of(d, d.event_shape)[0])
-        raise ValueError(f"x must have shape {wanted}, but has shape {table.columns[0].shape}")
-    common_shape(x=table.lead, distribution=d.batch_shape)
-    if not least:
-        verify_rows(table)
-    weights = checked_frequencies(table) if least else frequencies(table)
-    if has_spread(d) and not quiet:
-        warn_if_rounded(table)
-    return astype(d, table.dtype), table, weights

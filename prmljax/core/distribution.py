@@ -5,6 +5,13 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prmljax.core.censoring import (
+    Events,
+    censored_schema,
+    censored_start,
+    estimate_censored,
+    maximize_censored,
+)
 from prmljax.core.density import Density, parts_of, value_ranks
 from prmljax.core.estimation import (
     Estimate,
@@ -28,6 +35,12 @@ class Distribution(Density):
     A family whose value is a pair, such as (mean, precision), has a pair of supports and a pair
     of event shapes. To define a family, give its `extend.parameter` fields, a `support`,
     `_log_prob` and `_sample`.
+
+    The manual's page "Distributions" lists the members, and the rules that all keep.
+
+    >>> d = pj.Normal([0.0, 1.0, 2.0], 1.0)
+    >>> isinstance(d, pj.Distribution), d.batch_shape, d.sample(jax.random.key(0), 5).shape
+    (True, (3,), (5, 3))
     """
 
     _limits: ClassVar[tuple[str, ...]] = ()
@@ -36,6 +49,8 @@ class Distribution(Density):
     """Each way to make it t times as concentrated about its centre: the power of t for a field."""
     _vague: ClassVar[dict[str, float]] = {}
     """The parameters, perhaps improper, at which it is a vague prior."""
+    _scaled_by: ClassVar[tuple[str, int] | None] = None
+    """The one field, besides a location, that has the values' unit; and its power, 1 or −1."""
 
     @classmethod
     def _initial(cls, x: Any, weights: Array) -> Self | None:
@@ -45,6 +60,20 @@ class Distribution(Density):
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         """The best member for each of the batch. Only `self` need hold the frozen fields."""
         return maximize_likelihood(first_guess(self, rows, frozen), rows, frozen)
+
+    @property
+    def _is_searched(self) -> bool:
+        """Whether the family has no estimator of its own."""
+        return type(self)._estimate is Distribution._estimate
+
+    @property
+    def _censorable(self) -> bool:
+        """Whether `fit` takes `censored`."""
+        return hasattr(self, "log_sf") and not (self.support.integer or self._circular)
+
+    def _estimate_censored(self, rows: Rows, frozen: Frozen, events: Events) -> Estimate:
+        """`_estimate`, for rows with a second column that is 1 where they are censored."""
+        return maximize_censored(censored_start(self, rows, frozen), rows, frozen, events)
 
     @property
     def _schema(self) -> Schema:
@@ -63,7 +92,7 @@ class Distribution(Density):
         A location family keeps its scale above `floor`. `warm` says that `self` is a good start.
         """
         nowhere = jnp.zeros(self.batch_shape, bool)
-        if type(self)._estimate is Distribution._estimate:
+        if self._is_searched:
             start = lax.cond(warm, lambda: self, lambda: first_guess(self, rows, frozen))
             return maximize_likelihood(start, rows, frozen).value, nowhere
         new = self._estimate(rows, frozen).value
@@ -91,6 +120,7 @@ class Distribution(Density):
         groups: Numbers = None,
         num_groups: int | None = None,
         missing: str = "raise",
+        censored: Numbers = None,
         **fixed: Numbers,
     ) -> Self:
         """The distribution of greatest likelihood, differentiable in the data and the weights.
@@ -100,12 +130,27 @@ class Distribution(Density):
         Args:
             x: `(N, *batch, *event)`, or with `groups` a long table `(N, *event)`.
             weights: Non-negative frequencies. A row of weight 0 has no effect, whatever it holds.
+                With `x` of `(N, *event)` and weights of `(N, *batch)`, every member sees every row.
             groups: Each row's integer id, in any order. The batch is then `(num_groups,)`.
             num_groups: The number of ids.
             missing: `"omit"` skips rows that hold a NaN or the id −1. `"raise"` refuses them.
+            censored: True where a value is only known to exceed `x`. The positive continuous
+                scalars and `Normal` take it.
             **fixed: Parameters to hold, by the constructor's keywords.
+
+        Returns:
+            A distribution of this family, with a member for each group or column.
         """
         template, frozen = template_for(cls, x, fixed)
         options = {"groups": groups, "num_groups": num_groups, "missing": missing}
-        table = table_for(template, parts_of(template, x), weights=weights, **options)
-        return fit_table(template, table, frozen)
+        if censored is None:
+            table = table_for(template, parts_of(template, x), weights=weights, **options)
+            return fit_table(template, table, frozen)
+        if not template._censorable:
+            raise TypeError(
+                f"{cls.__name__}.fit takes no censored rows; the positive continuous scalars do, "
+                "and Normal, and your own continuous `extend.Univariate`"
+            )
+        schema = censored_schema(template._schema, template._is_searched)
+        table = table_for(template, (x, censored), schema, weights=weights, **options)
+        return fit_table(template, table, frozen, estimate_censored)

@@ -1,5 +1,6 @@
 """Maximum likelihood from a table of rows: what `fit` does for every family (PRML 2.4.1)."""
 
+import enum
 import inspect
 import math
 from collections.abc import Callable
@@ -12,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import astype, dtype_of, from_keywords, keywords_of
-from prmljax.core.density import has_spread, parts_of, value_ranks
+from prmljax.core.density import parts_of, value_ranks
 from prmljax.core.registry import is_builtin
+from prmljax.core.rows import has_spread
 from prmljax.data.constraints import Constraint
 from prmljax.data.inputs import (
     Frozen,
@@ -37,6 +39,23 @@ from prmljax.numerics.reductions.padding import Placement, padded_size
 T = TypeVar("T")
 
 
+class Flaw(enum.IntEnum):
+    """Why rows may have no estimate."""
+
+    DEGENERATE = 0
+    NO_EVENTS = 1
+    SPIKE = 2
+    RANGE = 3
+
+
+_FLAWS = {
+    Flaw.DEGENERATE: "as the data are constant, collinear, heavily tied or too few rows",
+    Flaw.NO_EVENTS: "as every row is censored",
+    Flaw.SPIKE: "as the rows that are not censored have one value, which no other row exceeds",
+    Flaw.RANGE: "or none that floats can reach, as too much is censored or the unit is extreme",
+}
+
+
 class Estimate(NamedTuple):
     value: Any
     weight: Array
@@ -46,6 +65,8 @@ class Estimate(NamedTuple):
     """The number, from 1, of the family's limit at which the likelihood is greatest, if any."""
     lost: Any = False
     """True where a search could not start."""
+    flaw: Any = Flaw.DEGENERATE
+    """The cause to name if the value is not valid."""
 
 
 def if_finite(count: Array, *sums: Array) -> Array:
@@ -137,17 +158,25 @@ def has_fit(cls: Any) -> bool:
     return set(field_names(cls)) - static_names(cls) == set(cls._constraints()) != set()  # type: ignore[attr-defined]
 
 
-def table_for(template: Any, columns: tuple, **options: Any) -> Table:
+def table_for(template: Any, columns: tuple, schema: Schema | None = None, **options: Any) -> Table:
     events, batch = parts_of(template, template.event_shape), template.batch_shape
     dtypes = (dtype_of(template),)
     return Table.read(
-        template._schema, columns, events=events, batch=batch, dtypes=dtypes, **options
+        schema or template._schema, columns, events=events, batch=batch, dtypes=dtypes, **options
     )
 
 
-def fit_table(template: Any, table: Table, frozen: Frozen) -> Any:
+def _own_estimate(template: Any, rows: Rows, frozen: Frozen) -> Estimate:
+    return template._estimate(rows, frozen)
+
+
+def fit_table(
+    template: Any, table: Table, frozen: Frozen, estimate: Callable[..., Estimate] = _own_estimate
+) -> Any:
     members = astype(template, table.dtype).broadcast_to(table.batch_shape)
-    found, valid, narrow = on_rows(partial(_fitted, frozen=frozen), table, members)
+    found, valid, narrow = on_rows(
+        partial(_fitted, frozen=frozen, estimate=estimate), table, members
+    )
     count = found.weight
     verify(table, (jnp if is_traced(count) else np).isfinite(count).all())
     if narrow is not None or has_spread(template):
@@ -157,15 +186,20 @@ def fit_table(template: Any, table: Table, frozen: Frozen) -> Any:
     return found.value
 
 
-def _report(d: Any, valid: Any, count: Any, converged: Any, limit: Any, lost: Any) -> None:
+def _report(
+    d: Any, valid: Any, count: Any, converged: Any, limit: Any, lost: Any, flaw: Any
+) -> None:
     if count.size and not count.any():
         raise ValueError("there is nothing to fit: every row has weight 0, or is missing")
+    lost = lost & (flaw != Flaw.NO_EVENTS) & (flaw != Flaw.SPIKE)
     for flags, cause in (
         (count == 0, "there are no rows of positive weight, so the result is NaN"),
-        (
-            ~valid & ~lost & (count > 0),
-            "the likelihood has no finite maximum, as the data are constant, collinear, heavily "
-            "tied or too few rows, so the result is NaN",
+        *(
+            (
+                ~valid & ~lost & (count > 0) & (flaw == kind),
+                f"the likelihood has no finite maximum, {reason}, so the result is NaN",
+            )
+            for kind, reason in _FLAWS.items()
         ),
         (
             lost & (count > 0),
@@ -200,9 +234,11 @@ def on_rows(kernel: Callable[..., T], table: Table, *members: Any) -> T:
     return place.trimmed(kernel(rows, *place.padded(members, batch, padded[0])), batch)
 
 
-@jit(static_argnames="frozen")
-def _fitted(rows: Rows, template: Any, frozen: Frozen) -> tuple[Estimate, Array, Any]:
-    found = template._estimate(rows, frozen)
+@jit(static_argnames=("frozen", "estimate"))
+def _fitted(
+    rows: Rows, template: Any, frozen: Frozen, estimate: Callable[..., Estimate] = _own_estimate
+) -> tuple[Estimate, Array, Any]:
+    found = estimate(template, rows, frozen)
     count = lax.stop_gradient(nan_unless(rows.ids_in_range(), found.weight))
     value = with_frozen(template, frozen, found.value)
     valid = value._valid() & (count > 0)

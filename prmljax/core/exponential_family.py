@@ -23,7 +23,7 @@ E = TypeVar("E", bound="ExponentialFamily")
 
 
 class ExponentialFamily(Distribution):
-    """A distribution of the form h(x) exp(ηᵀu(x) − A(η)).
+    """A distribution of the form p(x | η) = h(x) exp(ηᵀu(x) − A(η)) (PRML 2.194).
 
     η, u(x) and E[u(x)] are tuples of arrays of one structure, even of length 1. A square matrix
     among them is taken to be symmetric.
@@ -31,6 +31,10 @@ class ExponentialFamily(Distribution):
     To define a family, give its `extend.parameter` fields, a `support` from `pj.constraints`, and
     the five abstract members, written for batches. The density, both mean maps, the Fisher
     information, the KL divergence and `fit` follow from those.
+
+    >>> d = pj.Poisson(1.0)
+    >>> jax.grad(d.log_normalizer)(d.natural_params), d.mean_params
+    ((Array(1., dtype=float32),), (Array(1., dtype=float32),))
     """
 
     @property
@@ -107,6 +111,14 @@ class ExponentialFamily(Distribution):
             - natural_dot(self, step, self.mean_params)
         )
 
+    def _product(self, factors: Sequence[Self], powers: Sequence[Array], base: Arrays) -> Self:
+        """∏ factor^power, normalised, in a family whose ln h(x) is baseᵀu(x) plus a constant."""
+        spare, eta = sum(powers) - 1, []
+        for c, *parts in zip(base, *map(_natural, factors), strict=True):
+            terms = (powered(w, x, c.ndim) for w, x in zip(powers, parts, strict=True))
+            eta.append(sum(terms, trailing(jnp.asarray(spare), c.ndim) * c))
+        return self.with_natural_params(eta)
+
     def _fisher(self) -> Array:
         return gradient_and_hessian(partial(flat_normalizer, self), flat_natural(self))[1]
 
@@ -156,6 +168,12 @@ def _rebuild(
     new = make(d, *broadcast_tuple(d, values, read_tuple(d, "", values)[2]))
     ok = new._valid()
     return new._masked(ok), ok
+
+
+def powered(power: Array, log: Array, rank: int) -> Array:
+    """power × log, for a `log` with this many event axes. Anything to the power 0 is 1."""
+    power = trailing(power, rank)
+    return power * jnp.where((power == 0) & jnp.isinf(log), 0, log)
 
 
 def layout_of(d: ExponentialFamily) -> Layout:

@@ -1,5 +1,6 @@
 """The estimator of a family that has none of its own: Newton's method on its raw parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -61,8 +62,17 @@ def first_guess(template: Any, rows: Rows, frozen: Frozen) -> Any:
     return replace(template, **tree_where(start._valid(), guess, origin))
 
 
-def maximize_likelihood(start: Any, rows: Rows, frozen: Frozen) -> Estimate:
-    """Each row has a gradient and a Hessian of its own, so groups and weights need only sums."""
+def _log_density(d: Any, *x: Array) -> Array:
+    return d.log_prob(value_of(d, x))
+
+
+def maximize_likelihood(
+    start: Any, rows: Rows, frozen: Frozen, of_row: Callable = _log_density, *table: Array
+) -> Estimate:
+    """The best member for the mean of `of_row(member, *columns, *table)`.
+
+    Each row has a gradient and a Hessian of its own, so groups and weights need only sums.
+    """
     free, rank, kind = _free(start, frozen), len(start.batch_shape), type(start)
     count = means(rows, lambda *_: ())[0]
     if not free:
@@ -71,7 +81,10 @@ def maximize_likelihood(start: Any, rows: Rows, frozen: Frozen) -> Estimate:
     held = {name: getattr(start, name) for name in start._constraints() if name not in free}
     events = [x.shape[rank:] for x in held.values()]
     layout, static = Layout(tuple(x.shape[rank:] for x in raw)), static_names(kind)
-    settings, parts = {name: getattr(start, name) for name in static}, len(rows.columns)
+    settings, parts = (
+        {name: getattr(start, name) for name in static},
+        len(rows.columns) + len(table),
+    )
     value_rank = value_ranks(kind)[0]
 
     def member(point: Array, *others: Array) -> Any:
@@ -86,17 +99,16 @@ def maximize_likelihood(start: Any, rows: Rows, frozen: Frozen) -> Estimate:
         lead = np.broadcast_shapes(x[0].shape[: x[0].ndim - value_rank], point.shape[:-1])
 
         def loss(point: Array) -> Array:
-            d = member(point, *others)
-            return -d.log_prob(value_of(d, x))
+            return -of_row(member(point, *others), *x)
 
         point = jnp.broadcast_to(point, lead + point.shape[-1:])
         gradient, hessian = gradient_and_hessian(loss, point)
         return loss(point), gradient, hessian, abs(gradient)
 
-    def local(point: Array, rows: Rows, *others: Array) -> Local:
-        return Local(*means(rows, term, point, *others)[1])
+    def local(point: Array, rows: Rows, table: tuple, *others: Array) -> Local:
+        return Local(*means(rows, term, *table, point, *others)[1])
 
-    point, at = marquardt(local, layout.flatten(raw), (rows, *held.values()))
+    point, at = marquardt(local, layout.flatten(raw), (rows, table, *held.values()))
     converged = at.is_minimum() | (at.gap() * jnp.maximum(count, 100) < _SHORTFALL)
     # If every row pulls one way, as when they are constant, the likelihood has no maximum.
     unbounded = ~converged & (abs(at.gradient) > 0.99 * at.spread).any(-1)

@@ -25,10 +25,27 @@ def is_builtin(cls: type) -> bool:
 
 
 def register(name: str) -> Callable[[C], C]:
-    """A decorator that lets a family or a model be saved, under a name such as `"mylab.Pareto"`.
+    """Let a family or a model of your own be saved.
 
-    A file holds that name and the class's fields, so keep both. `pj.load` imports nothing: the
-    class must have been defined by then. Defining it again, as in a notebook, replaces it.
+    A file holds the name and the class's fields, so keep both. `pj.load` imports nothing: the class
+    must have been defined by then. Defining it again, as in a notebook, replaces it. The manual's
+    page "Saving and loading" has the format.
+
+    Args:
+        name: What files call the class, with a prefix of your own, such as `"mylab.Pareto"`.
+
+    Returns:
+        A class decorator.
+
+    >>> import tempfile
+    >>> @pj.extend.register("mylab.HalfNormal")
+    ... class HalfNormal(pj.Distribution):
+    ...     scale: jax.Array = pj.extend.parameter(pj.constraints.positive)
+    ...     support = pj.constraints.nonnegative
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pj.save(f"{folder}/spread.npz", HalfNormal(2.0))
+    ...     pj.load(f"{folder}/spread.npz")
+    HalfNormal(scale=2.)
     """
     if not isinstance(name, str):
         raise TypeError('register takes a name, as in `@register("mylab.Pareto")`')
@@ -56,8 +73,8 @@ def saved_name(cls: type) -> str | None:
 
 def registered(name: str) -> Any:
     """This library's own classes are loaded on first use, under the names that they export."""
-    if name[:1].isupper():
-        getattr(sys.modules[_PACKAGE], name, None)
+    if name[:1].isupper() and not hasattr(sys.modules[_PACKAGE], name):
+        hasattr(sys.modules[_PACKAGE].bijectors, name)
     if name not in _CLASSES:
         raise UnknownError(f"the class {name!r}", name)
     return _CLASSES[name]

@@ -13,7 +13,7 @@ from prmljax.core.batched import Batched, keywords_of
 from prmljax.data.inputs import Frozen, as_floats
 from prmljax.data.pytree import Pytree
 from prmljax.numerics.modes import broadcasting
-from prmljax.numerics.special.bijections import IDENTITY, Bijection
+from prmljax.numerics.special.bijections import IDENTITY, LOGITS, SPHERE, Bijection, beyond
 
 Raw = dict[str, Array]
 
@@ -75,6 +75,20 @@ def frozen_fields(obj: Any, frozen: Sequence[str]) -> Frozen:
     return frozenset(leaf.field for leaf in leaves_of(obj, frozen) if leaf.frozen)
 
 
+def free_parameters(d: Batched, held: Frozen) -> int:
+    """The dimension of a concrete distribution's parameters, less the fields that are `held`."""
+    total = 0
+    for leaf in leaves_of(d):
+        if leaf.bijection and leaf.field not in held:
+            raw = jax.eval_shape(leaf.bijection.to_raw, leaf.value)
+            # A shift of a vector of logits changes nothing, and nor does the length of a direction.
+            spare = (
+                leaf.bijection in (LOGITS, SPHERE) and leaf.owner._constraints()[leaf.field].ndim
+            )
+            total += raw.size - (raw.size // raw.shape[-1] if spare else 0)
+    return total
+
+
 class Constrain(Pytree):
     """Rebuilds an object from its raw parameters."""
 
@@ -89,6 +103,9 @@ class Constrain(Pytree):
             free[1].to_value(raw[free[0]]) if free else other if fixed is None else fixed
             for free, fixed, other in zip(self._maps, self._arrays, self._others, strict=True)
         ]
+        for i, free in enumerate(self._maps):
+            if free and free[1].follows:
+                leaves[i] = beyond(leaves[i - 1], leaves[i])
         return jax.tree.unflatten(self._structure, leaves)
 
     @broadcasting
@@ -107,9 +124,18 @@ class Constrain(Pytree):
 def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain]:
     """Split a pytree into raw parameters, and a function that builds it from any such.
 
-    `raw` is a dict from paths, such as `"head.scale"`, to arrays. Distributions may stand beside
-    ordinary floats, which are taken as they are. Integers, `total_count`, a model's statistics,
-    a histogram's edges and whatever lies under a path in `frozen` stay fixed.
+    A positive parameter is raw = ln value, a chance is its logit, and so on. Integers,
+    `total_count`, a model's statistics and a histogram's edges stay fixed.
+
+    Args:
+        obj: Any pytree. Distributions may stand beside ordinary floats, which are taken as they
+            are.
+        frozen: Paths, or their beginnings, under which everything stays fixed.
+
+    Returns:
+        `(raw, constrain)`. `raw` is a dict from paths, such as `"head.scale"`, to arrays.
+        `constrain(raw)` is laid out as `obj`, and `constrain.log_det_jacobian(raw)` is the term
+        that a sampler adds.
 
     >>> raw, constrain = pj.unconstrain(pj.Binomial(10, 0.5))
     >>> raw, constrain(raw)
@@ -117,12 +143,13 @@ def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain
     """
     raw: Raw = {}
     maps, fixed, others = [], [], []
-    for leaf in leaves_of(obj, frozen):
+    for i, leaf in enumerate(leaves := leaves_of(obj, frozen)):
         free = leaf.bijection
         if free and leaf.path in raw:
             raise ValueError(f"two parameters have the path {leaf.path!r}")
         if free:
-            raw[leaf.path] = free.to_raw(leaf.value)
+            value = leaf.value - leaves[i - 1].value if free.follows else leaf.value
+            raw[leaf.path] = free.to_raw(value)
         is_array = isinstance(leaf.value, Array | np.ndarray)
         maps.append((leaf.path, free) if free else None)
         fixed.append(leaf.value if is_array and not free else None)

@@ -1,6 +1,7 @@
 """Tails, quantiles and intervals of scalar distributions."""
 
 import abc
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, Self, TypeVar
@@ -13,7 +14,10 @@ from jax import Array, lax
 from prmljax.core.batched import dtype_of, guarded
 from prmljax.core.density import at_value, read_value
 from prmljax.core.distribution import Distribution
+from prmljax.core.highest_density import highest_density
+from prmljax.core.registry import is_builtin
 from prmljax.data import constraints
+from prmljax.data.constraints import Constraint
 from prmljax.data.inputs import Numbers, check
 from prmljax.data.pytree import fields_of, replace
 from prmljax.numerics.elementary import divide, epsilon, log1mexp, mask_invalid, nan_unless
@@ -22,17 +26,32 @@ from prmljax.numerics.reductions.members import elementwise
 from prmljax.numerics.reductions.padding import Placement
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import first_float, first_integer
+from prmljax.numerics.special import links
 from prmljax.numerics.special.quantiles import log_levels, miss
-from prmljax.numerics.special.tails import Tails, shapes_at_least
+from prmljax.numerics.special.tails import Tails, normal_tails, shapes_at_least
 
 T = TypeVar("T")
+U = TypeVar("U", bound="Univariate")
 _FAR = 0.01
+_LINKS: dict[tuple, links.Link] = {(0, math.inf): links.LOG, (0, 1): links.LOGIT}
 
 
 class Univariate(Distribution):
-    """A scalar distribution with a cdf. Each tail keeps its relative precision.
+    """A scalar distribution with a cdf, F(x) = P(X ≤ x). Each tail keeps its relative precision.
 
     A subclass gives `_log_cdf`, and may give `_log_sf` and `_quantile`.
+
+    >>> class Power(pj.extend.Univariate):
+    ...     a: jax.Array = pj.extend.parameter(pj.constraints.positive)
+    ...     support = pj.constraints.unit_interval
+    ...
+    ...     def _log_prob(self, x):
+    ...         return jnp.log(self.a) + (self.a - 1) * jnp.log(x)
+    ...
+    ...     def _log_cdf(self, x):
+    ...         return self.a * jnp.log(x)
+    >>> round(float(Power(2.0).quantile(0.25)), 4)
+    0.5
     """
 
     def _log_cdf(self, x: Array) -> Array:
@@ -81,20 +100,65 @@ class Univariate(Distribution):
         return self.support.low, self.support.high
 
     @property
-    def _link_centre(self) -> Array:
-        """Of x, or of ln x or logit x for a family that can crowd an end closer than floats go."""
-        loc = None if self._loc_scale is None else fields_of(self)["loc"]
-        return jnp.zeros(self.batch_shape, dtype_of(self)) if loc is None else loc
+    def _link(self) -> links.Link:
+        """The log or the logit where values can crowd an end closer than floats go."""
+        return _LINKS.get(_fixed_ends(self), links.IDENTITY)
 
-    def _at_origin(self) -> Self:
-        return self if self._loc_scale is None else replace(self, loc=0 * self._link_centre)
+    @property
+    def _is_shifted(self) -> bool:
+        """Whether x is `loc` plus a variable that does not depend on it."""
+        return self._loc_scale is not None and _fixed_ends(self) == (-math.inf, math.inf)
+
+    @property
+    def _link_centre(self) -> Array:
+        """A value of the link. Offsets from it keep the digits of a narrow member."""
+        if self._is_shifted:
+            return fields_of(self)["loc"]
+        return jnp.zeros(self.batch_shape, dtype_of(self))
+
+    def _at_offset_of_link(self, t: Array) -> tuple[Self, Array]:
+        """A distribution and a value that stand for this one at that offset."""
+        if self._is_shifted:
+            return replace(self, loc=0 * self._link_centre), t
+        return self, self._link.value(self._link_centre + t)
 
     def _link_cdf(self, t: Array) -> Array:
-        """The cdf of that variable less its centre, which keeps the digits of a narrow member."""
-        return self._at_origin().cdf(t)
+        d, x = self._at_offset_of_link(t)
+        return d.cdf(x)
+
+    def _link_sf(self, t: Array) -> Array:
+        """It refines 1 − `_link_cdf` far in the tail, and may be rough elsewhere."""
+        d, x = self._at_offset_of_link(t)
+        return d.sf(x)
+
+    def _link_log_prob(self, t: Array) -> Array:
+        """The log density of the link."""
+        d, x = self._at_offset_of_link(t)
+        return d.log_prob(x) + self._link.log_slope(self._link_centre + t)
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
-        return self._at_origin()._inverse_tails(p, q)
+        info = jnp.finfo(p.dtype)
+        x = self._at_offset_of_link(p)[0]._inverse_tails(p, q)
+        if self._link is links.IDENTITY:
+            return x
+        top = 1 - info.epsneg if self._link is links.LOGIT else info.max
+        return self._link.of(x.clip(info.tiny, top))
+
+    def _link_cuts(self, p: Array, q: Array) -> Array:
+        """Offsets between which the cdf is smooth, on a first axis, for a vector of levels."""
+        return lax.map(
+            lambda at: jnp.broadcast_to(self._link_quantile(*at), self.batch_shape), (p, q)
+        )
+
+    def _landmarks(self, like: Array) -> Array | None:
+        """Values near every peak and trough, on a first axis. None if there is one peak at most."""
+        parametric = is_builtin(type(self)) and self._is_separable()
+        if parametric and type(self).mode is not Distribution.mode:
+            return None
+        return spread_quantiles(self, like, 128)
+
+    def _hdi(self, mass: Array, outside: Array) -> tuple[Array, Array]:
+        return highest_density(self, mass, outside)
 
     def _interval(self, tail: Array) -> tuple[Array, Array]:
         levels = jnp.stack([tail, 1 - tail])
@@ -142,12 +206,31 @@ class Univariate(Distribution):
 
     def interval(self, mass: Numbers = 0.95) -> tuple[Array, Array]:
         """The central (low, high) that leaves (1 − mass) / 2 on each side."""
-        d, level = read_value(self, mass, "mass")
-        check("mass", level, constraints.unit_interval)
-        # A Python number is subtracted before the cast, which would cost 0.999999 two digits.
-        if isinstance(mass, float):
-            return d._solve(_interval, read_value(d, 1 - mass)[1])
-        return d._solve(_interval, elementwise(jnp.subtract, np.ones((), level.dtype), level))
+        d, outside = read_outside(self, mass)
+        return d._solve(_interval, outside)
+
+    def hdi(self, mass: Numbers = 0.95) -> tuple[Array, Array]:
+        """The highest-density interval: the shortest (low, high) that holds this mass.
+
+        It may touch an end of the support. Where the density is flat it is the central interval,
+        and where the values of highest density are not one interval it is NaN.
+
+        Args:
+            mass: Between 0 and 1. It broadcasts against the batch.
+
+        Returns:
+            `(low, high)`, for each member.
+
+        >>> [round(float(end), 4) for end in pj.Beta(1.0, 41.0).hdi(0.95)]
+        [0.0, 0.0705]
+        """
+        if self.event_shape or self.support.integer:
+            hint = "; use `interval`" * (not self.event_shape)
+            raise TypeError(
+                f"hdi needs continuous scalars, unlike this {type(self).__name__}{hint}"
+            )
+        d, outside = read_outside(self, mass)
+        return d._solve(_hdi, outside)
 
 
 class Symmetric(Univariate):
@@ -181,6 +264,9 @@ class Symmetric(Univariate):
         reach = self.scale * self._standard_quantile(tail, 1 - tail)
         return self.loc + reach, self.loc - reach
 
+    def _hdi(self, mass: Array, outside: Array) -> tuple[Array, Array]:
+        return self._interval(outside / 2)
+
     @property
     def mode(self) -> Array:
         return self.loc
@@ -209,6 +295,30 @@ class Counting(Univariate):
         return first_integer(
             lambda k: _reaches(d._tails(k.clip(0)), p, q), low, jnp.minimum(high, top)
         )
+
+
+def _fixed_ends(d: Univariate) -> tuple:
+    """Those ends of the support that the whole family shares."""
+    return tuple(end for end in (d.support.low, d.support.high) if isinstance(end, int | float))
+
+
+def read_outside(
+    d: U, mass: Numbers, rule: Constraint = constraints.unit_interval
+) -> tuple[U, Array]:
+    """The distribution and 1 − `mass`, in one dtype."""
+    d, level = read_value(d, mass, "mass")
+    check("mass", level, rule)
+    # A Python number is subtracted before the cast, which would cost 0.999999 two digits.
+    if isinstance(mass, float):
+        return read_value(d, 1 - mass)
+    return d, elementwise(jnp.subtract, np.ones((), level.dtype), level)
+
+
+def spread_quantiles(d: Univariate, like: Array, count: int) -> Array:
+    """(count, *like.shape), at evenly spread Gaussian scores."""
+    tails = normal_tails(jnp.linspace(-4, 4, count, dtype=like.dtype))
+    levels = tails.cdf(), tails.flipped().cdf()
+    return lax.map(lambda at: d._inverse_tails(*(jnp.full_like(like, x) for x in at)), levels)
 
 
 def _reaches(tails: Tails, p: Array, q: Array) -> Array:
@@ -260,5 +370,14 @@ def _quantile(d: Univariate, p: Array) -> Array:
 def _interval(d: Univariate, outside: Array) -> tuple[Array, Array]:
     d, outside, ok = _checked(d, outside, constraints.unit_interval.contains(outside))
     ends = d._interval(jnp.where(outside == 0, 0.25, outside / 2))
+    low, high = (jnp.where(outside == 0, b, x) for b, x in zip(d._bounds(), ends, strict=True))
+    return nan_unless(ok, low), nan_unless(ok, high)
+
+
+@jit
+def _hdi(d: Univariate, outside: Array) -> tuple[Array, Array]:
+    d, outside, ok = _checked(d, outside, constraints.unit_interval.contains(outside))
+    inner = jnp.where(outside == 0, 0.5, outside)
+    ends = d._hdi(1 - inner, inner)
     low, high = (jnp.where(outside == 0, b, x) for b, x in zip(d._bounds(), ends, strict=True))
     return nan_unless(ok, low), nan_unless(ok, high)

@@ -15,8 +15,7 @@ from prmljax.numerics.elementary import any_true
 from prmljax.numerics.modes import jit
 from prmljax.numerics.reductions.padding import Placement, floor_power, padded_size
 
-_NUMBERS = 2**21  # in the widest column of a full block
-_PER_STATISTIC = 8  # the fewest such numbers for each that a block's statistics hold
+_PER_STATISTIC = 8  # the fewest numbers in a full block for each that its statistics hold
 
 
 @jit(static_argnums=0)
@@ -44,27 +43,30 @@ class Accumulator:
         self.width = table.width
         if table.ids is None:
             self.width = self.width // math.prod(table.batch_shape) * members
-        self.rows = floor_power(max(_NUMBERS, _PER_STATISTIC * members * each) // self.width)
+        numbers = max(place.strategy.table_block, _PER_STATISTIC * members * each)
+        self.rows = floor_power(numbers // self.width)
         """In a full block."""
         self.length, self.grouped = 0, table.ids is not None
         self.stats: Any = None
         self.finite: Any = True
 
     def add(self, table: Table, count: int) -> None:
-        """The first `count` rows, which are in use until the next call. Ids are not checked."""
-        # Padding is skipped, so a length that has been compiled serves every shorter block.
+        """The first `count` rows, which are in use until `finite` is ready. Ids are not checked."""
         size = padded_size(count, self.width, cheap=2**16)
-        self.length = max(self.length, size if size <= max(self.rows // 16, 16) else self.rows)
+        if self.place.strategy.branches and size > max(self.rows // 16, 16):
+            size = self.rows  # padding is skipped, so this length serves every long block
+        self.length = max(self.length, size)
         length = min(self.length, self.rows)
         for start in range(0, count, length):
             stop = min(start + length, count)
             block = table.block(self.place, start, stop, length, self.padded_batch)
             earlier = self.finite
-            stats, self.finite = _of_block(self.kind, block)
+            stats, self.finite = _of_block(self.kind, self.kind.arranged(block, self.place))
             if self.stats is not None:
                 stats, self.finite = _merged(self.stats, stats)
             self.stats = stats
-            jax.block_until_ready(earlier)
+            if self.place.on_host:  # or copies of every block would pile up in its memory
+                jax.block_until_ready(earlier)
 
     def result(self) -> Any:
         """The statistics so far."""

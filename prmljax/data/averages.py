@@ -35,6 +35,16 @@ def means(rows: Rows, term: Callable[..., tuple], *table: Array) -> tuple[Array,
     return count.value, tuple(share(x.value, along(count.value, x.value)) for x in sums)
 
 
+def largest(rows: Rows) -> Array:
+    """The greatest scalar in the first column of each member, without a derivative."""
+
+    def of_shard(rows: Rows) -> Array:
+        x = jnp.where(rows.frequencies() > 0, rows.columns[0], -jnp.inf)
+        return x.max(0) if rows.ids is None else jax.ops.segment_max(x, rows.ids, rows.num_groups)
+
+    return jax.lax.stop_gradient(rows).by_shard(of_shard, jnp.maximum)
+
+
 class Range(NamedTuple):
     """Where to look for the logarithm of a size, such as a concentration.
 

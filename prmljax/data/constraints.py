@@ -23,7 +23,13 @@ _TOLERANCE = 1e-4
 
 
 class Constraint(Pytree):
-    """A set of scalars, vectors or matrices. `str` of it reads as a rule: "must be …"."""
+    """A set of scalars, vectors or matrices. `str` of it reads as a rule: "must be …".
+
+    The manual's page "Extending" lists the sets that are ready to use.
+
+    >>> str(pj.constraints.simplex), bool(pj.constraints.simplex.contains(jnp.array([0.5, 0.6])))
+    ('a non-negative vector that sums to 1', False)
+    """
 
     ndim: eqx.AbstractVar[Any]
     """The number of trailing axes that make one element."""
@@ -50,7 +56,17 @@ class Constraint(Pytree):
 
 
 class Interval(Constraint):
-    """The numbers from `low` to `high`. `closed` says which ends are included."""
+    """The numbers x with low < x < high, or with ≤ at an end that is closed.
+
+    Args:
+        low: The lower end, which may be −inf.
+        high: The upper end, which may be inf.
+        closed: For each of the two ends, whether it is included.
+        integer: Whether only whole numbers are in the set.
+
+    >>> print(pj.constraints.Interval(-1, 1, closed=(False, True)))
+    in (-1, 1]
+    """
 
     low: Any
     high: Any
@@ -69,11 +85,14 @@ class Interval(Constraint):
         return above & below & (x == x.round()) if self.integer else above & below
 
     def _inner_point(self, x: Array) -> Array:
+        # Ends that are plain numbers add nothing to a caller's program.
+        xp: Any = np if {type(self.low), type(self.high)} <= {int, float} else jnp
+        low, high = xp.asarray(self.low, x.dtype), xp.asarray(self.high, x.dtype)
+        one = xp.ones((), x.dtype)
         if self.integer:
-            return jnp.asarray(self.low, x.dtype).clip(0)
-        low, high = jnp.asarray(self.low, x.dtype), jnp.asarray(self.high, x.dtype)
-        step = jnp.minimum(1, (high - low) / 2)
-        return jnp.clip(jnp.ones((), x.dtype), low + step, high - step)
+            return jnp.asarray(xp.maximum(low, 0 * one))
+        step = xp.minimum(one, high / 2 - low / 2)
+        return jnp.asarray(xp.clip(one, low + step, high - step))
 
     def __str__(self) -> str:
         ends = "(["[self.closed[0]], ")]"[self.closed[1]]
@@ -93,6 +112,7 @@ nonnegative = _Named(0, math.inf, (True, False), name="non-negative and finite")
 unit_interval = _Named(0, 1, (True, True), name="between 0 and 1")
 count = _Named(0, math.inf, (True, False), True, name="a non-negative whole number")
 binary = _Named(0, 1, (True, True), True, name="0 or 1")
+sample_size = _Named(1, math.inf, (True, False), name="sizes of samples: 0, or 1 and more")
 extended_real = _Named(-math.inf, math.inf, (True, True), name="a number")
 extended_positive = _Named(0, math.inf, (False, True), name="positive")
 

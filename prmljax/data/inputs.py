@@ -9,7 +9,7 @@ import numbers
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -143,6 +143,15 @@ def as_floats(values: dict[str, Numbers], *dtypes: np.dtype) -> list[Any]:
     return [cast(array, dtype) for array in arrays]
 
 
+class Offence(NamedTuple):
+    """What `require` found. It is the error's `offence`, for a caller that has other names."""
+
+    name: str
+    rule: str
+    place: tuple[int, ...]
+    found: str
+
+
 def require(name: str, rule: object, ok: Any, values: Any, hint: str = "") -> None:
     """Raise for the first element of `values` where `ok` is false, unless it is traced."""
     if is_traced(ok, values) or np.asarray(ok).all():
@@ -152,7 +161,9 @@ def require(name: str, rule: object, ok: Any, values: Any, hint: str = "") -> No
     value = np.broadcast_to(values, np.shape(ok) + values.shape[np.ndim(ok) :])[index]
     place = f"{name}[{', '.join(map(str, index))}]" if index else name
     shown = np.array2string(value, threshold=16, separator=", ") if value.ndim else str(value)
-    raise ValueError(f"{name} must be {rule}, but {place} is {shown}{hint}")
+    error = ValueError(f"{name} must be {rule}, but {place} is {shown}{hint}")
+    vars(error)["offence"] = Offence(name, str(rule), tuple(map(int, index)), shown + hint)
+    raise error
 
 
 def warn(message: str) -> None:

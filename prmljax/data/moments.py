@@ -1,4 +1,7 @@
-"""The total weight, the mean and the scatter Σ w (x − mean)(x − mean)ᵀ of scalars or vectors."""
+"""The total weight, the mean and the scatter Σ w (x − mean)(x − mean)ᵀ of scalars or vectors.
+
+They are of the first column. Any others only decide which rows count.
+"""
 
 from functools import partial
 
@@ -6,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prmljax.data import shared_rows
 from prmljax.data.rows import Rows
-from prmljax.numerics.elementary import any_true, epsilon, share, trailing
+from prmljax.numerics.elementary import any_true, as_pivot, epsilon, share, trailing
 from prmljax.numerics.linalg.matrices import diagonal, outer, symmetric
 from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.reductions.compensated import Total
@@ -28,8 +32,11 @@ def _powers(w: Array, x: Array, rank: int) -> tuple[Array, Array | Outer]:
 
 def _about(rows: Rows, count: Array, pivot: Array) -> tuple[Total, Total]:
     """The mean and the scatter, exact for any pivot. One near the mean leaves nothing to cancel."""
-    rank, pivot = _rank(rows), lax.stop_gradient(pivot)
-    first, second = rows.sum(lambda w, x, pivot: _powers(w, x - pivot, rank), pivot)
+    rank, pivot = _rank(rows), as_pivot(pivot)
+    if shared_rows.applies(rows):
+        first, second = shared_rows.powers_about(rows, pivot)
+    else:
+        first, second = rows.sum(lambda w, x, *rest: _powers(w, x - rest[-1], rank), pivot)
     shift = share(first.value, trailing(count, rank))
     squares = diagonal(second.value) if rank else second.value
     constant = first.value * shift >= (1 - 16 * epsilon(shift)) * squares
@@ -44,7 +51,10 @@ def _about(rows: Rows, count: Array, pivot: Array) -> tuple[Total, Total]:
 def centred_moments(rows: Rows) -> tuple[Total, Total, Total]:
     """In two passes, whose products are of the data's own type."""
     rank = _rank(rows)
-    count, total = rows.count_and_sum(lambda w, x: (trailing(w, rank) * x,))
+    if shared_rows.applies(rows):
+        count, total = shared_rows.count_and_sum(rows)
+    else:
+        count, total = rows.count_and_sum(lambda w, x, *_: (trailing(w, rank) * x,))
     return count, *_about(rows, count.value, share(total.value, trailing(count.value, rank)))
 
 
@@ -88,8 +98,8 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
             safe |= close & (n <= (1 if rank else _EXACT_ROWS))
         return offset + jnp.where(n == 0, 0, pivot), scatter, (~safe).astype(own.dtype)
 
-    def term(w: Array, x: Array, pivot: Array) -> tuple:
-        return _powers(w, x - pivot, rank)
+    def term(w: Array, x: Array, *rest: Array) -> tuple:
+        return _powers(w, x - rest[-1], rank)
 
     options = {"finish": finish, "scalars": (_common_pivot(rows),)}
     count, mean, scatter, unsafe = rows.count_and_sum(term, **options)

@@ -75,7 +75,9 @@ def assemble(cls: type[T], /, **fields: Any) -> T:
 
 
 def fields_of(obj: Any) -> dict[str, Any]:
-    return {name: getattr(obj, name) for name in field_names(type(obj))}
+    """As they are stored, also where a property stands in for a field that is None."""
+    own = vars(obj)
+    return {k: own[k] if k in own else getattr(obj, k) for k in field_names(type(obj))}
 
 
 def replace(obj: T, /, **fields: Any) -> T:

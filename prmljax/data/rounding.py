@@ -17,6 +17,11 @@ def is_rounded(table: Table) -> bool:
     return not (exact or is_traced(table.arrays))
 
 
+def _seen_shape(table: Table) -> tuple[int, ...]:
+    """Of the first column, with a copy for each member that shares it."""
+    return table.lead + table.columns[0].shape[len(table.lead) :]
+
+
 def warn_if_rounded(table: Table, narrow: Any = None) -> bool:
     """Warn if the cast loses the spread of the first column, and say whether it does.
 
@@ -24,7 +29,7 @@ def warn_if_rounded(table: Table, narrow: Any = None) -> bool:
     """
     if not is_rounded(table) or is_traced(narrow) or not len(table):
         return False
-    shape = (table.num_groups or 1, math.prod(table.columns[0].shape[1:]))
+    shape = (table.num_groups or 1, math.prod(_seen_shape(table)[1:]))
     if narrow is None:
         step, narrow = -(-len(table) // _SAMPLED), np.ones(shape, bool)
         table = table.map(lambda x: np.asarray(x)[::step])
@@ -51,9 +56,10 @@ def warn_if_rounded(table: Table, narrow: Any = None) -> bool:
 def _marked_entries(table: Table, marked: np.ndarray) -> tuple[np.ndarray, ...]:
     """For the entries of the marked members that count: which, as given, and as cast."""
     (x, *_), _, skip = table.on_host()
+    exact, x = (np.broadcast_to(a, _seen_shape(table)) for a in (table.columns[0], x))
     ids = np.zeros(len(x), int) if table.ids is None else table.ids.astype(int)
     used = ~np.asarray(skip)
     used = np.broadcast_to(used.reshape(used.shape + (1,) * (x.ndim - used.ndim)), x.shape)
     row, column = np.nonzero(marked.take(ids, 0, mode="clip") & used.reshape(len(x), -1))
-    values = (a.reshape(len(x), -1)[row, column].astype(float) for a in (table.columns[0], x))
+    values = (a.reshape(len(x), -1)[row, column].astype(float) for a in (exact, x))
     return ids[row] * marked.shape[1] + column, *values

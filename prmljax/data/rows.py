@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from prmljax.data.constraints import Constraint, nonnegative
-from prmljax.data.inputs import Shape
+from prmljax.data.constraints import Constraint, nonnegative, sample_size
+from prmljax.data.inputs import Shape, is_traced
 from prmljax.data.pytree import Pytree, replace
 from prmljax.numerics.elementary import nan_unless, trailing
 from prmljax.numerics.reductions.compensated import Total
@@ -30,11 +31,37 @@ class Schema(NamedTuple):
     """Whether `x` holds codes of classes, where −1 means missing, as it does for a group."""
     terms: Callable[..., dict[str, Array]] | None = None
     """For a model whose statistics are plain sums, what a row adds to each."""
+    optional: "Schema | None" = None
+    """The schema of a call that gives one more column."""
+    summarised: bool = False
+    """Whether a weight is the size of a sample, whose variance is the last column."""
+    idle: Callable[..., Any] | None = None
+    """A test of the columns, for rows that say nothing."""
+
+    def given(self, columns: tuple) -> "Schema":
+        """The schema of a call with these columns."""
+        return self.optional if self.optional and len(columns) > len(self.columns) else self
+
+    def lead(self, columns: tuple, weights: Any) -> Shape:
+        """(rows, *batch). Members that share their rows show only in the weights."""
+        lead = columns[0].shape[: columns[0].ndim - self.columns[0][1].ndim]
+        if weights is None or weights.ndim != len(lead):
+            return lead
+        return tuple(theirs if n == 1 else n for n, theirs in zip(lead, weights.shape, strict=True))
+
+    def used(self, columns: tuple, weights: Any) -> tuple:
+        """With 0 for the variance of a sample of one, which may hold anything."""
+        if not self.summarised:
+            return columns
+        xp = jnp if is_traced(columns[-1], weights) else np
+        return *columns[:-1], xp.where(weights == 1, 0, columns[-1])
 
     def skipped(self, columns: tuple, weights: Any, omit: bool) -> Any:
         """The rows that have no effect, whatever else they hold."""
         skip = False if weights is None else weights == 0
+        skip = skip | self.idle(*columns) if self.idle else skip
         if omit:
+            columns = self.used(columns, weights)
             skip = skip | (columns[0] == -1) if self.coded else skip
             for (_, constraint), x in zip(self.columns, columns, strict=True):
                 skip = skip | (x != x).any(tuple(range(-constraint.ndim, 0)))
@@ -43,13 +70,14 @@ class Schema(NamedTuple):
 
     def tests(self, columns: tuple, weights: Any) -> list[tuple[int, object, Any]]:
         """(column number, rule, which rows keep it). The weights are the last column."""
-        rules = [constraint for _, constraint in self.columns]
+        rules, columns = [rule for _, rule in self.columns], self.used(columns, weights)
         found: list[tuple[int, object, Any]] = [
             (i, rule, rule.contains(x))
             for i, (rule, x) in enumerate(zip(rules, columns, strict=True))
         ]
         if weights is not None:
-            found.insert(0, (len(columns), nonnegative, nonnegative.contains(weights)))
+            rule = sample_size if self.summarised else nonnegative
+            found.insert(0, (len(columns), rule, rule.contains(weights)))
         if self.relation:
             found.append((0, self.relation[0], self.relation[1](*columns)))
         return found
@@ -80,8 +108,7 @@ class Rows(Pytree):
         """The shape of a sum over the rows."""
         if self.num_groups is not None:
             return (self.num_groups,)
-        x, constraint = self.columns[0], self.schema.columns[0][1]
-        return x.shape[1 : x.ndim - constraint.ndim]
+        return self.schema.lead(self.columns, self.weights)[1:]
 
     def without_padded_groups(self, results: T) -> T:
         """A group that only pads has no rows, so it takes the results of the first, not NaN."""
@@ -89,6 +116,15 @@ class Rows(Pytree):
             return results
         real = jnp.arange(self.num_groups, dtype=jnp.int32) < self.real_groups
         return jax.tree.map(lambda x: jnp.where(trailing(real, x.ndim - 1), x, x[:1]), results)
+
+    def recast(self, schema: Schema, *columns: Array) -> "Rows":
+        """Other columns for the same rows. One that is skipped here has weight 0 there."""
+        weights = self.weights
+        if self.omit or self.schema.idle:
+            skip = self.schema.skipped(self.columns, weights, self.omit)
+            ones = jnp.ones((), columns[0].dtype)
+            weights = jnp.where(skip, 0, ones if weights is None else weights)
+        return replace(self, columns=columns, weights=weights, schema=schema)
 
     def by_shard(self, f: Callable[..., T], merge: Callable[[T, T], T], *table: Any) -> T:
         """`f(rows, *table)` for the rows that each device holds, and the results merged."""
@@ -122,6 +158,7 @@ class Rows(Pytree):
             ok = jnp.array(True)
             for _, _, kept in schema.tests(columns, weights):
                 ok &= kept
+            columns = schema.used(columns, weights)
             weights = jnp.ones((), columns[0].dtype) if weights is None else weights
             clean = [
                 jnp.where(trailing(skip, rule.ndim), rule._inner_point(x), x)

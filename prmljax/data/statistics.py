@@ -2,7 +2,7 @@
 
 import abc
 from functools import reduce
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from prmljax.data.rows import Rows
 from prmljax.data.table import Table
 from prmljax.numerics.elementary import epsilon, mask_invalid, share
 from prmljax.numerics.reductions.compensated import Total
-from prmljax.numerics.reductions.padding import stored_all
+from prmljax.numerics.reductions.padding import Placement, stored_all
 from prmljax.numerics.special.evidence import rate_pooling_loss, split_pooling_loss
 from prmljax.numerics.special.saddle import binomial_log_peak, poisson_log_pmf, split_deviance
 
@@ -46,6 +46,11 @@ class Statistics(Pytree):
         stats = rows.by_shard(cls.of_rows, cls.merged)
         traced_ids = rows.ids is not None and rows.count is None
         return mask_invalid(rows.ids_in_range(), stats) if traced_ids else stats
+
+    @classmethod
+    def arranged(cls, block: Rows, place: Placement) -> Rows:
+        """The same rows, in a form that is quicker to sum, for a block of a concrete table."""
+        return block
 
     @classmethod
     def empty(cls, batch: Shape, events: Events, dtype: np.dtype) -> Self:
@@ -107,8 +112,41 @@ class Durations(Statistics):
     total: Total
 
     @classmethod
-    def of_rows(cls, rows: Rows) -> Self:
-        return cls(*rows.count_and_sum(lambda w, x: (w * x,)))
+    def of_rows(cls, rows: Rows) -> Any:
+        if len(rows.columns) == 1:
+            return cls(*rows.count_and_sum(lambda w, x: (w * x,)))
+        # The count is built from its parts, so that with no event it equals `censored` exactly.
+        total, events, censored = rows.sum(lambda w, x, c: (w * x, w * (1 - c), w * c))
+        return CensoredDurations(censored.plus(events), total, censored)
+
+    @property
+    def events(self) -> Array:
+        """The weight of the rows that are not censored."""
+        return self.count.value
+
+    def censorable(self) -> "CensoredDurations":
+        """With a total for censored rows. Only a model that has been given some keeps one."""
+        none = Total.of(jnp.zeros_like(self.count.value))
+        return CensoredDurations(self.count, self.total, none)
+
+    def merged(self, other: "Durations") -> Any:
+        if type(self) is type(other):
+            return super().merged(other)
+        return self.censorable().merged(other.censorable())
+
+
+class CensoredDurations(Durations):
+    """The same, where some are only known to exceed their value."""
+
+    censored: Total
+    """The weight of those."""
+
+    @property
+    def events(self) -> Array:
+        return self.count.minus(self.censored)
+
+    def censorable(self) -> Self:
+        return self
 
 
 class BinomialCounts(Statistics):
@@ -174,7 +212,11 @@ class Moments(Statistics):
 
     @classmethod
     def of_rows(cls, rows: Rows) -> Self:
-        return cls(*moments(rows))
+        count, mean, scatter = moments(rows)
+        if rows.schema.summarised:
+            (within,) = rows.sum(lambda n, x, variance: (jnp.where(n == 0, 0, n - 1) * variance,))
+            scatter = scatter.plus(within)
+        return cls(count, mean, scatter)
 
     def merged(self, other: Self) -> Self:
         n, m, gap = self.count.value, other.count.value, other.mean.minus(self.mean)

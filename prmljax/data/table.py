@@ -111,7 +111,7 @@ class Table:
         columns: tuple[Numbers, ...],
         *,
         events: tuple[Shape, ...] = ((),),
-        batch: Shape = (),
+        batch: Shape | None = None,
         dtypes: tuple[np.dtype, ...] = (),
         weights: Numbers = None,
         groups: Numbers = None,
@@ -121,10 +121,11 @@ class Table:
     ) -> "Table":
         """`events` are the shapes of one row of the first columns. The others hold scalars.
 
-        `batch` and `dtypes` are those of the object that the rows are for. `for_one` is what to
-        say of a single observation.
+        `batch` and `dtypes` are those of the object that the rows are for. If it has a `batch`,
+        weights of (rows, *batch) may go with columns that have none: those get axes of length 1.
+        `for_one` is what to say of a single observation.
         """
-        omit, event = omits(missing), events[0]
+        omit, event, schema = omits(missing), events[0], schema.given(columns)
         names = [name for name, _ in schema.columns] + ["weights"] * (weights is not None)
         raw = [*columns, weights][: len(names)]
         given = list(map(as_array, names, raw))
@@ -142,21 +143,31 @@ class Table:
             raise ValueError(f"x must have shape ({wanted}), but has shape {shape}{hint}")
         if lead[0] > MAX_ROWS:
             raise ValueError(f"x has {lead[0]} rows; one call takes at most {MAX_ROWS}")
-        for i, name in enumerate(names[1:], 1):
+        shared = batch is not None and weights is not None and len(lead) == 1 < given[-1].ndim
+        if shared and groups is not None:
+            raise ValueError(
+                f"with groups, weights must have shape {lead}, but has {given[-1].shape}; "
+                "give each row one group, or a weight for each member, but not both"
+            )
+        whole = lead + given[-1].shape[1:] if shared else lead
+        for i, name in enumerate(names):
             own = events[i] if i < len(events) else ()
-            given[i] = _aligned(name, given[i], lead, own, names[0])
+            if i:
+                given[i] = _aligned(name, given[i], lead if own else whole, own, names[0])
+            if shared and (own or not i):
+                given[i] = given[i].reshape(lead + (1,) * (len(whole) - 1) + own)
 
         ids = None
         if groups is not None:
-            ids, num_groups = _read_ids(groups, omit), _read_num_groups(num_groups, batch)
+            ids, num_groups = _read_ids(groups, omit), _read_num_groups(num_groups, batch or ())
             if len(lead) > 1:
                 raise ValueError(f"with groups, x must have shape {lead[:1] + event}, not {shape}")
             if ids.shape != lead:
                 raise ValueError(f"groups has shape {ids.shape}, but x has {lead[0]} rows")
         elif num_groups is not None:
             raise ValueError("num_groups was given without groups")
-        shared = given.pop() if weights is not None else None
-        return cls(schema, tuple(given), shared, ids, num_groups, omit, dtype)
+        weights = given.pop() if weights is not None else None
+        return cls(schema, tuple(given), weights, ids, num_groups, omit, dtype)
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -168,8 +179,7 @@ class Table:
     @property
     def lead(self) -> Shape:
         """(rows, *batch), without groups."""
-        x, (_, rule) = self.columns[0], self.schema.columns[0]
-        return x.shape[: x.ndim - rule.ndim]
+        return self.schema.lead(self.columns, self.weights)
 
     @property
     def batch_shape(self) -> Shape:
@@ -178,8 +188,9 @@ class Table:
 
     @property
     def width(self) -> int:
-        """The numbers in a row of the widest column."""
-        return max(1, *(math.prod(x.shape[1:]) for x in self.columns))
+        """The numbers that all the members see in a row of the widest column."""
+        lead = self.lead
+        return max(1, *(math.prod(lead[1:] + x.shape[len(lead) :]) for x in self.columns))
 
     def map(self, f: Any) -> "Table":
         """With `f` applied to each array that has rows."""

@@ -32,6 +32,7 @@ class ClassCounts(Statistics):
         size, members = classes.high + 1, math.prod(batch)  # type: ignore[attr-defined]
         if size * members > MAX_GROUPS:
             raise ValueError(f"{members} members × {size} classes is more than 2**30 counts")
+        x = x if rows.ids is not None else jnp.broadcast_to(x, (len(x), *batch))
         ids = jnp.arange(members, dtype=jnp.int32).reshape(batch) if rows.ids is None else rows.ids
         cells = ids.clip(-1, members) * size + jnp.where(classes.contains(x), x, 0).astype(
             jnp.int32

@@ -42,6 +42,9 @@ def _raise_for_rows(table: Table, single: bool = False) -> None:
         if isinstance(rule, Each) and not ok.all():  # name the entry
             entries, rule = np.asarray(rule.base.contains(columns[column])), rule.base
             ok = (entries.T | ok.T).T
+        members = tuple(range(1, len(table.lead)))
+        if values.ndim and all(values.shape[i] == 1 < table.lead[i] for i in members):
+            ok, values = ok.all(members), values.squeeze(members)  # they share the column
         if single:
             name, ok, values = name.removesuffix("s"), ok[0], values[0]
         axes = tuple(range(ok.ndim, values.ndim))
@@ -69,7 +72,8 @@ def verify_rows(table: Table) -> None:
     verify_ids(table)
     for part in table.slices():
         columns, weights, skip = part.on_host()
-        if not all((np.asarray(ok) | skip).all() for *_, ok in _tests(part, columns, weights)):
+        tests = (np.asarray(ok) for *_, ok in _tests(part, columns, weights))
+        if not all(ok.all() or (ok | skip).all() for ok in tests):
             _raise_for_rows(table)
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel, check_prior
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.state import check_prior, family_of
 from prmljax.core.batched import astype, dtype_of
 from prmljax.core.density import parts_of
 from prmljax.core.distribution import Distribution
@@ -21,6 +22,7 @@ from prmljax.data.inputs import Numbers, Shape
 from prmljax.data.pytree import assemble, field_names, fields_of, static_names
 from prmljax.data.rows import Rows, Schema
 from prmljax.data.statistics import Events, Statistics
+from prmljax.mixtures.mixture import Mixture
 from prmljax.numerics.reductions.compensated import Total
 
 P = TypeVar("P", bound=Distribution)
@@ -93,15 +95,30 @@ class AdditiveModel(ConjugateModel[P, Sums]):
     A subclass gives `support`, `_row_terms`, `_posterior_given` and `_log_evidence_given`.
 
     Args:
-        prior: Any distribution. The posterior is of its family.
+        prior: Any distribution, whose family the posterior has too; or a `Mixture` of them.
         **known: The subclass's own fields, if it has any.
+
+    >>> class FailuresModel(pj.extend.AdditiveModel):
+    ...     support = pj.constraints.count
+    ...
+    ...     def _row_terms(self, x):
+    ...         return {"failures": x}
+    ...
+    ...     def _posterior_given(self, prior, sums):
+    ...         return pj.Beta(prior.alpha + sums["count"], prior.beta + sums["failures"])
+    ...
+    ...     def _log_evidence_given(self, prior, sums):
+    ...         after, betaln = self._posterior_given(prior, sums), jax.scipy.special.betaln
+    ...         return betaln(after.alpha, after.beta) - betaln(prior.alpha, prior.beta)
+    >>> FailuresModel(pj.Beta(1.0, 1.0)).update([3, 0, 7]).posterior()
+    Beta(alpha=4., beta=11.)
     """
 
     support: eqx.AbstractVar[Any]
     _stats_type: ClassVar = Sums
     _unknown: ClassVar = "parameter"
 
-    def __init__(self, prior: P, **known: Any) -> None:
+    def __init__(self, prior: P | Mixture, **known: Any) -> None:
         own = {k: getattr(type(self), k, inspect.Parameter.empty) for k in field_names(type(self))}
         given = _bound(type(self).__name__, {k: x for k, x in own.items() if k[0] != "_"}, known)
         vars(self).update(given)
@@ -121,7 +138,7 @@ class AdditiveModel(ConjugateModel[P, Sums]):
 
     def _check_prior(self, prior: Any) -> None:
         own = vars(self).get("_prior")
-        check_prior(self, prior, (Distribution if own is None else type(own),))
+        check_prior(self, prior, (Distribution if own is None else family_of(own),))
 
     @property
     def _event_shape(self) -> Shape:
@@ -132,20 +149,20 @@ class AdditiveModel(ConjugateModel[P, Sums]):
         return tuple(sizes[:1]) * self.support.ndim
 
     @property
-    def _terms(self) -> _Terms:
+    def _summed(self) -> _Terms:
         static = ((k, getattr(self, k)) for k in sorted(static_names(type(self)) - {"_improper"}))
         return _terms_of(self.__class__, self._event_shape, *static)  # type: ignore[arg-type]
 
     @property
     def _schema(self) -> Any:  # type: ignore[override]
-        return self._terms.schema
+        return self._summed.schema
 
     @property
     def _events(self) -> Events:
-        return self._terms.events
+        return self._summed.events
 
     def _columns(self, arguments: dict[str, Any]) -> tuple:
-        given = _bound(type(self).__name__, self._terms.columns, arguments["columns"])
+        given = _bound(type(self).__name__, self._summed.columns, arguments["columns"])
         return arguments["x"], *given.values()
 
     def update(

@@ -39,6 +39,8 @@ def check_family(d: Distribution, *, key: Array | None = None) -> None:
     float32 with float64. Gradients must be finite, an exponential family must keep the gradient
     identity, and a registered one must come back from a file. What `d` does not define is skipped.
 
+    The manual's page "Extending" says how small an error is caught.
+
     Args:
         d: A distribution with ordinary parameters. Of a batch, four members are checked.
         key: For the draws; a fixed one by default.
@@ -240,7 +242,11 @@ def _check_at(rules: Rules, d: Any, draws: list) -> None:
         with rules.rule(_SAMPLER):
             slack = _SIGMAS * scores.std(0) / _DRAWS**0.5 + _SLACK * abs(scores).mean(0)
             if _NORMALISED not in rules.broken and np.isfinite(scores).all():
-                demand_close("the draws' mean score", scores.mean(0), 0 * slack, atol=slack)
+                what = (
+                    "the draws are wrong, or the log density lacks a term in a parameter, as the "
+                    "mean of its gradient over them"
+                )
+                demand_close(what, scores.mean(0), 0 * slack, atol=slack)
     if isinstance(d, ExponentialFamily):
         with rules.rule("−∇ln g(η) = E[u(x)]"):
             report = check_gradient_identity(d, samples=x)

@@ -15,7 +15,7 @@ from jax import Array
 from prmljax.data.constraints import Interval
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.modes import jit
-from prmljax.numerics.special.bijections import IDENTITY, Bijection, between
+from prmljax.numerics.special.bijections import IDENTITY, SPHERE, Bijection, between
 
 _POINTS = 2**14  # in each call, so that the density compiles once
 _GAUSS_NODES, _GEOMETRIC = 4, 1400
@@ -80,7 +80,11 @@ def over_interval(f: LogDensity, subject: Any, support: Interval, draws: Any) ->
     nodes, weights = np.polynomial.legendre.leggauss(_GAUSS_NODES)
     half = np.diff(edges)[:, None] / 2
     raw = (edges[:-1, None] + half * (1 + nodes)).ravel()
-    return _nodes(f, subject, (bijection,), [raw], np.log(half * weights).ravel(), False)
+    # Towards a lone upper end the values fall as the raw ones rise.
+    order = slice(None, None, -1 if np.isinf(support.low) and np.isfinite(support.high) else 1)
+    return _nodes(
+        f, subject, (bijection,), [raw[order]], np.log(half * weights).ravel()[order], False
+    )
 
 
 def over_integers(f: LogDensity, subject: Any, support: Interval, draws: Any) -> Nodes:
@@ -119,4 +123,7 @@ def over_arrays(f: LogDensity, subject: Any, supports: tuple, draws: list) -> No
 
 
 def _raw(bijection: Bijection, x: np.ndarray) -> np.ndarray:
+    if bijection is SPHERE:  # whose raw values have any length
+        squares = np.random.default_rng(0).chisquare(x.shape[-1], (*x.shape[:-1], 1))
+        return x * np.sqrt(squares / x.shape[-1])
     return np.asarray(jax.jit(bijection.to_raw)(np.asarray(x, float)))

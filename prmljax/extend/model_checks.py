@@ -27,6 +27,8 @@ def check_model(model: ConjugateModel, x: Numbers, **columns: Numbers) -> None:
     rows, one row's evidence must be a normalised density. It must equal `predictive`, if there is
     one, and a registered model must come back from a file.
 
+    The manual's page "Extending" says how small an error is caught.
+
     Args:
         model: It has no batch. Any data that it holds are left out.
         x: Two rows or more, `(N, *event)`. A dozen ordinary ones are enough.
@@ -40,7 +42,8 @@ def check_model(model: ConjugateModel, x: Numbers, **columns: Numbers) -> None:
     size = len(as_array("x", x))
     if whole.batch_shape or size < 2:
         raise ValueError("check_model needs a model with no batch, and two rows or more of one")
-    rows: dict[str, Any] = {k: np.broadcast_to(as_array(k, v), size) for k, v in columns.items()}
+    given = {k: np.asarray(as_array(k, v)) for k, v in columns.items()}
+    rows: dict[str, Any] = {k: np.broadcast_to(v, (size, *v.shape[1:])) for k, v in given.items()}
     rows["x"] = np.asarray(as_array("x", x))
     empty, rules = whole.discount(0), Rules(model)
     if is_improper(model):

@@ -14,6 +14,7 @@ from jax.scipy.sparse.linalg import cg
 from prmljax.core.convergence import Cause, Diagnosis
 from prmljax.core.iteration import Progress, check_steps
 from prmljax.core.result import Result
+from prmljax.fitting.directions import verdict
 from prmljax.numerics.elementary import epsilon
 from prmljax.numerics.solvers.implicit import implicit, matrix_free
 
@@ -148,11 +149,7 @@ def _loop(problem: Problem, start: Any, optimizer: Any, steps: int, progress: bo
         s.steps >= steps, Cause.STEPS if estimate is None else Cause.NOISE, Cause.STALL
     )
     cause = jnp.where(converged, Cause.NONE, jnp.where(s.healthy, cause, Cause.NAN))
-    # A steep place that no step can leave is the noise of a formula that has cancelled.
-    loss = jnp.where(
-        (cause == Cause.STALL) & (s.slope > 0.1), jnp.finfo(s.loss.dtype).max / 2, s.loss
-    )
-    return s.params, loss, cause.astype(jnp.int32), s.steps.clip(0), history[1:]
+    return s.params, cause.astype(jnp.int32), s.steps.clip(0), history[1:]
 
 
 def _probed(problem: Problem, start: Any, params: Any) -> tuple[Array, Array]:
@@ -160,20 +157,11 @@ def _probed(problem: Problem, start: Any, params: Any) -> tuple[Array, Array]:
     moves = problem.probes(params)  # type: ignore[misc]
     moves = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), moves)
     losses = lax.map(lambda move: problem.loss(optax.tree.add(params, move)), moves)
-    rise, noise = losses[1:] - losses[0], 8 * epsilon(losses) * abs(losses[0])
-    rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
-    # Of the moves that cost nothing, one whose opposite costs something tells most.
-    opposite = rise.reshape(-1, 2)[:, ::-1].ravel()
-    travelled = sum(
-        (m[1:] * (x - x0)).reshape(len(rise), -1).sum(1)
+    travelled: Any = sum(
+        (m[1:] * (x - x0)).reshape(len(losses) - 1, -1).sum(1)
         for m, x, x0 in zip(*map(jax.tree.leaves, (moves, params, start)), strict=True)
     )
-    telling = (opposite > noise) | (travelled > 1)
-    which = jnp.where(rise <= noise, 1 + telling.astype(jnp.int32), 0).argmax()
-    cause = jnp.where(telling[which], Cause.LIMIT, Cause.FLAT)
-    return jnp.where(rise[which] <= noise, cause, Cause.NONE).astype(jnp.int32), which.astype(
-        jnp.int32
-    )
+    return verdict(losses[1:] - losses[0], 8 * epsilon(losses) * abs(losses[0]), travelled)
 
 
 def descend(
@@ -182,12 +170,8 @@ def descend(
     optimizer: optax.GradientTransformation | None,
     steps: int,
     progress: bool,
-    shifts: Any = None,
 ) -> tuple[Result, Diagnosis]:
-    """Minimise by `optimizer`, or by L-BFGS. An exact loss ends the loop once nothing changes.
-
-    With `shifts`, on a first axis, it runs from the start plus each of them, and keeps the best.
-    """
+    """Minimise by `optimizer`, or by L-BFGS. An exact loss ends the loop once nothing changes."""
     check_steps(steps)
     if not jax.tree.leaves(start):
         raise ValueError("there is no free parameter: each is frozen, or is not a float")
@@ -197,17 +181,7 @@ def descend(
 
     def solve(start: Any) -> tuple:
         with jax.numpy_dtype_promotion("standard"):  # which Optax relies on
-            if shifts is None:
-                found, _, cause, *report = _loop(problem, start, optimizer, steps, progress)
-            else:
-                starts = jax.tree.map(jnp.add, start, shifts)
-                runs = lax.map(lambda x: _loop(problem, x, optimizer, steps, progress), starts)
-                # One that has not converged must be better by more than its rounding.
-                margin = 256 * epsilon(runs[1]) * (1 + abs(runs[1]))
-                losses = jnp.where(runs[2] > 0, runs[1] + margin, runs[1])
-                best = jnp.nan_to_num(losses, nan=jnp.inf).argmin()
-                found, _, cause, *report = jax.tree.map(lambda x: x[best], runs)
-                start = jax.tree.map(lambda x: x[0], starts)
+            found, cause, *report = _loop(problem, start, optimizer, steps, progress)
             which = jnp.int32(0)
             if problem.probes is not None:
                 probe = partial(_probed, problem, start, found)

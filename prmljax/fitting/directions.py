@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from prmljax.core.convergence import Cause
 from prmljax.core.distribution import Distribution
 from prmljax.core.unconstrain import Leaf, Raw
 from prmljax.numerics.special.bijections import IDENTITY
 
-_MOST_PROBED = 64  # free numbers
+MOST_PROBED = 64  # free numbers
 
 
 def strengths(leaves: list[Leaf], raw: Raw) -> Iterator[tuple[str, Raw]]:
@@ -46,7 +47,7 @@ def probes(leaves: list[Leaf], raw: Raw, units: Raw) -> tuple[tuple[str, ...], R
     for name, step in strengths(leaves, raw):
         names += [f"the distribution {way} along {name}" for way in ("narrows", "widens")]
         steps.append(4 * ravel_pytree(step)[0][None])
-    if flat.size <= _MOST_PROBED:
+    if flat.size <= MOST_PROBED:
         # A logarithm's unit is 1. Any other number's is unknown, so its move is far longer.
         plain = {x.path for x in leaves if x.bijection is IDENTITY}
         reach = {k: 1e3 * (units[k] + abs(x)) if k in plain else 4 + 0 * x for k, x in raw.items()}
@@ -59,3 +60,17 @@ def probes(leaves: list[Leaf], raw: Raw, units: Raw) -> tuple[tuple[str, ...], R
         return ("",), None
     forward = jnp.concatenate(steps)
     return tuple(names), jax.vmap(unravel)(jnp.stack([forward, -forward], 1).reshape(-1, flat.size))
+
+
+def verdict(rise: Array, noise: Array, travelled: Array) -> tuple[Array, Array]:
+    """The `Cause`, if any, and the probe that shows it: one that has not raised the loss.
+
+    `travelled` is how far the search has come along each probe.
+    """
+    rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
+    # Of the moves that cost nothing, one whose opposite costs something tells most.
+    opposite = rise.reshape(-1, 2)[:, ::-1].ravel()
+    telling = (opposite > noise) | (travelled > 1)
+    which = jnp.where(rise <= noise, 1 + telling.astype(jnp.int32), 0).argmax().astype(jnp.int32)
+    cause = jnp.where(telling[which], Cause.LIMIT, Cause.FLAT)
+    return jnp.where(rise[which] <= noise, cause, Cause.NONE).astype(jnp.int32), which

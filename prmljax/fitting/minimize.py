@@ -11,18 +11,16 @@ from jax import Array
 
 from prmljax.core.batched import Batched
 from prmljax.core.convergence import Diagnosis, concluded
-from prmljax.core.density import read_rows, value_of
+from prmljax.core.density import value_of
 from prmljax.core.distribution import Distribution
-from prmljax.core.exponential_family import ExponentialFamily, flat_natural, layout_of
 from prmljax.core.result import Result
+from prmljax.core.rows import read_rows
 from prmljax.core.unconstrain import Leaf, Raw, leaves_of, unconstrain
 from prmljax.data.inputs import Numbers, check_key
 from prmljax.data.pytree import replace
 from prmljax.data.weighted import Weighted
 from prmljax.fitting.directions import probes
-from prmljax.fitting.robbins_monro import PowerSchedule
 from prmljax.numerics.elementary import trailing
-from prmljax.numerics.linalg.matrices import cholesky, diagonal, solve_gram
 from prmljax.numerics.modes import solver
 
 if TYPE_CHECKING:  # Optax, and the descent that is built on it, are imported on first use
@@ -44,7 +42,6 @@ def fit(
     frozen: Sequence[str],
     progress: bool,
     estimate: Callable[[Any, Array], Array] | None = None,
-    shifts: Raw | None = None,
 ) -> tuple[Result, Diagnosis]:
     """`descend` in the unconstrained space of `init`."""
     from prmljax.fitting.descent import Problem, descend
@@ -62,7 +59,7 @@ def fit(
     moves, some = probes(leaves, start, units(start)) if start else (("",), None)
     probe = None if some is None else lambda raw: probes(leaves, raw, units(raw))[1]
     problem = Problem(lambda raw: loss(constrain(raw)), units, noisy, probe)
-    result, diagnosis = descend(problem, start, optimizer, steps, progress, shifts)
+    result, diagnosis = descend(problem, start, optimizer, steps, progress)
     return replace(result, value=constrain(result.value)), diagnosis._replace(moves=moves)
 
 
@@ -76,7 +73,7 @@ def _annealed_adam(steps: int) -> "GradientTransformation":
 _compiled_fit = eqx.filter_jit(fit)
 
 
-def _with_array_floats(tree: Any) -> Any:
+def with_array_floats(tree: Any) -> Any:
     """Python floats as arrays, so that their values are no part of the compiled code."""
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, tree)
 
@@ -93,6 +90,8 @@ def minimize(
 ) -> Result:
     """Minimise `loss(obj)` over pytrees like `init`, keeping every distribution in it valid.
 
+    The manual's page "Fitting" says when the result counts as converged.
+
     Args:
         loss: Gives one number.
         init: Any pytree. `unconstrain` says what in it is free.
@@ -101,11 +100,14 @@ def minimize(
         frozen: Paths of parameters to hold fixed, such as `("head.df",)`.
         progress: Whether to show a progress bar.
 
+    Returns:
+        A `Result` whose `value` is laid out as `init`.
+
     >>> result = pj.minimize(lambda d: pj.kl_divergence(pj.Gamma(3.0, 2.0), d), pj.Gamma(1.0, 1.0))
     >>> bool(result.converged), round(float(result.value.concentration), 2)
     (True, 3.0)
     """
-    found = _compiled_fit(loss, _with_array_floats(init), optimizer, steps, frozen, progress)
+    found = _compiled_fit(loss, with_array_floats(init), optimizer, steps, frozen, progress)
     return concluded("minimize", *found)
 
 
@@ -146,11 +148,23 @@ def maximum_likelihood(
     frozen: Sequence[str] = (),
     progress: bool = False,
 ) -> Result:
-    """`minimize` the mean negative log-likelihood of the rows `x`, `(N, *batch, *event)`.
+    """Fit any distribution by gradient: `minimize` the loss −Σ wₙ ln p(xₙ) / Σ wₙ.
 
-    `weights` has one non-negative number for each row, and `missing="omit"` skips rows that hold a
-    NaN. With `batch_size`, each step draws that many rows with `key`, every step is taken, and
-    the default optimiser is an annealed Adam.
+    Args:
+        init: The start, which gives the family and the shapes.
+        x: The rows, `(N, *batch, *event)`.
+        weights: A non-negative frequency for each row.
+        missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
+        batch_size: If given, each step draws this many rows, and every step is taken.
+        key: Draws those rows.
+        optimizer: Any Optax optimiser. The default is L-BFGS, or with `batch_size` an annealed
+            Adam.
+        steps: The most steps to take.
+        frozen: Paths of parameters to hold fixed, such as `("df",)`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Result` whose `value` is the fitted distribution.
 
     >>> result = pj.maximum_likelihood(pj.Poisson(1.0), [2, 3, 7])
     >>> round(float(result.value.rate), 3)
@@ -162,68 +176,7 @@ def maximum_likelihood(
         if key is None or batch_size < 1:
             raise ValueError("a minibatch needs a positive batch_size and a key")
         check_key(key)
-    init, table, frequencies = read_rows(_with_array_floats(init), x, weights, missing)
+    init, table, frequencies = read_rows(with_array_floats(init), x, weights, missing)
     settings = optimizer, steps, frozen, progress
     rows = Weighted.of(table, frequencies, init, key)
     return concluded("maximum_likelihood", *_likelihood_fit(init, rows, batch_size, key, *settings))
-
-
-@eqx.filter_jit
-def _natural_descent(
-    loss: Callable[[Any], Array], init: ExponentialFamily, rate: Any, steps: int, progress: bool
-) -> tuple[Result, Diagnosis]:
-    import optax
-
-    from prmljax.fitting.descent import Problem, descend
-
-    def member(eta: Array) -> Any:
-        return init.with_natural_params(layout_of(init).unflatten(eta))
-
-    def units(eta: Array) -> Array:
-        return diagonal(member(eta).fisher_information()) ** -0.5
-
-    def precondition(gradient: Array, eta: Any) -> Array:
-        return solve_gram(cholesky(member(eta).fisher_information()), gradient)
-
-    def probes(eta: Array) -> Array:
-        """The unit is the Fisher information's, in which a limit is never far."""
-        steps = jnp.diag(0.3 * units(eta).ravel())
-        return jnp.stack([steps, -steps], 1).reshape(-1, *eta.shape)
-
-    # Optax counts its steps from 0, and a `PowerSchedule` from 1.
-    sizes = (lambda count: rate(count + 1)) if isinstance(rate, PowerSchedule) else rate
-    optimizer, start = (
-        optax.chain(optax.stateless(precondition), optax.sgd(sizes)),
-        flat_natural(init),
-    )
-    problem = Problem(
-        lambda eta: loss(member(eta)), units, None, probes if start.size <= 64 else None
-    )
-    result, diagnosis = descend(problem, start, optimizer, steps, progress)
-    moves = tuple(f"η[{i}] {way}" for i in range(start.size) for way in ("grows", "falls"))
-    return replace(result, value=member(result.value)), diagnosis._replace(moves=moves)
-
-
-@solver
-def natural_gradient(
-    loss: Callable[[Any], Array],
-    init: ExponentialFamily,
-    *,
-    learning_rate: Any,
-    steps: int,
-    progress: bool = False,
-) -> Result:
-    """Descend `loss(d)` by η ← η − `learning_rate` × F⁻¹ ∇loss, with F the Fisher information.
-
-    `learning_rate` is a number, a `PowerSchedule` or an Optax schedule.
-    A step out of the family ends the loop.
-
-    >>> loss = lambda d: pj.kl_divergence(d, pj.Gamma(3.0, 2.0))
-    >>> result = pj.natural_gradient(loss, pj.Gamma(1.0, 1.0), learning_rate=1.0, steps=1)
-    >>> round(float(result.value.concentration), 3)
-    3.0
-    """
-    if not isinstance(init, ExponentialFamily):
-        raise TypeError(f"{type(init).__name__} is not an exponential family")
-    init, rate = _with_array_floats((init, learning_rate))
-    return concluded("natural_gradient", *_natural_descent(loss, init, rate, steps, progress))

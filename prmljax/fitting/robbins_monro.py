@@ -22,7 +22,12 @@ from prmljax.numerics.reductions.compensated import Total
 
 @final
 class PowerSchedule(Batched):
-    """α_N = `scale` / (N + `offset`)^`power`, which meets PRML 2.130 to 2.132 for ½ < power ≤ 1.
+    """Step sizes α_N = scale / (N + offset)^power, which meet PRML 2.130 to 2.132.
+
+    Args:
+        scale: A positive factor.
+        power: Above ½, and at most 1. Outside that range the steps would not converge.
+        offset: At least 0. More makes the first steps smaller.
 
     >>> pj.PowerSchedule(2.0, offset=3)(5)
     Array(0.25, dtype=float32)
@@ -149,6 +154,9 @@ def robbins_monro(
         schedule: Gives α_N from N, as a `PowerSchedule` does.
         average: Whether the estimate is the mean of the iterates so far (Polyak averaging).
         progress: Whether to show a progress bar.
+
+    Returns:
+        A `Result` whose `value` is the last estimate, laid out as `init`.
 
     >>> mean = pj.robbins_monro(lambda m, x: m - x, 0.0, [1.0, 2.0, 6.0], pj.PowerSchedule(1.0))
     >>> mean.history

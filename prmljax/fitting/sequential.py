@@ -11,12 +11,13 @@ from jax import Array, lax
 from prmljax.core.batched import dtype_of
 from prmljax.core.bregman import BregmanFamily
 from prmljax.core.convergence import Cause, Diagnosis, concluded
-from prmljax.core.density import parts_of, read_rows, value_of
+from prmljax.core.density import parts_of, value_of
 from prmljax.core.distribution import Distribution
 from prmljax.core.estimation import with_frozen
 from prmljax.core.exponential_family import ExponentialFamily
 from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
+from prmljax.core.rows import read_rows
 from prmljax.core.unconstrain import frozen_fields, leaves_of, unconstrain
 from prmljax.data.averages import along
 from prmljax.data.inputs import Frozen, Numbers
@@ -146,6 +147,9 @@ def sequential_mle(
         missing: `"omit"` takes no step at a row that holds a NaN. `"raise"` refuses it.
         frozen: The names of parameters to hold fixed.
         progress: Whether to show a progress bar.
+
+    Returns:
+        A `Result` whose `value` is the distribution after the last row.
 
     >>> pj.sequential_mle(pj.Poisson(9.0), [1, 2, 6]).history
     Poisson(rate=[1. , 1.5, 3. ])

@@ -12,6 +12,8 @@ from numpyro.distributions import batch_util, constraints
 from prmljax.core.distribution import Distribution
 from prmljax.data.constraints import Composition, Each, Interval, positive_definite, simplex
 from prmljax.data.inputs import Shape, is_traced
+from prmljax.data.sphere import Sphere
+from prmljax.interop.numpyro_ranges import Range
 
 
 def _is_finite(end: Any) -> bool:
@@ -28,6 +30,8 @@ def _translated(support: Any) -> Any:
         return constraints.simplex
     if isinstance(support, type(positive_definite)):
         return constraints.positive_definite
+    if isinstance(support, Sphere):
+        return constraints.sphere
     if not isinstance(support, Interval):
         raise TypeError(f"NumPyro has no support for values that are {support}")
     low, high = support.low, support.high
@@ -35,6 +39,8 @@ def _translated(support: Any) -> Any:
         if _is_finite(high):
             return constraints.integer_interval(low, high)
         return constraints.integer_greater_than(low)
+    if any(is_traced(end) or len(np.unique(np.isinf(end))) > 1 for end in (low, high)):
+        return Range(low, high)
     if _is_finite(low) and _is_finite(high):
         return constraints.interval(low, high)
     if _is_finite(low):

@@ -8,20 +8,28 @@ import jax
 import numpy as np
 
 from prmljax.core.distribution import Distribution
-from prmljax.core.extras import extra
 from prmljax.core.registry import all_registered, is_builtin
 from prmljax.data.inputs import require, require_concrete
 
 
 def to_scipy(d: Distribution) -> Any:
-    """The frozen `scipy.stats` distribution that equals `d`. It needs the extra `scipy`.
+    """The distribution of SciPy's that equals `d`.
 
-    SciPy takes a batch only of its scalar families, so index any other first.
+    The manual's page "Other libraries" has the conventions of each family.
+
+    Args:
+        d: A concrete distribution. SciPy takes a batch only of its scalar families, so index any
+            other first.
+
+    Returns:
+        A frozen `scipy.stats` distribution, with the parameters in float64.
 
     >>> float(pj.interop.to_scipy(pj.Gamma(3.0, 2.0)).mean())
     1.5
     """
-    stats, name = extra("scipy.stats", "scipy"), type(d).__name__
+    from scipy import stats  # whose import takes half a second
+
+    name = type(d).__name__
     if not isinstance(d, Distribution) or type(d)._to_scipy is Distribution._to_scipy:
         raise TypeError(f"SciPy has no distribution that equals this {name}")
     require_concrete("give SciPy", d)
@@ -46,15 +54,24 @@ def _from_scalar(make: Callable[..., Any], frozen: Any) -> Any:
 
 
 def from_scipy(frozen: Any) -> Any:
-    """The distribution that equals a frozen one, such as `scipy.stats.gamma(3, scale=0.5)`.
+    """The distribution that equals one of SciPy's.
 
-    A `loc` or `scale` that the family has no room for raises `ValueError`.
+    The manual's page "Other libraries" has the conventions of each family.
+
+    Args:
+        frozen: Such as `scipy.stats.gamma(3, scale=0.5)`. A `loc` or `scale` that the family has no
+            room for raises `ValueError`.
+
+    Returns:
+        A distribution of this library.
 
     >>> from scipy import stats
     >>> pj.interop.from_scipy(stats.gamma(3, scale=0.5))
     Gamma(concentration=3., rate=2.)
     """
-    stats, family = extra("scipy.stats", "scipy"), getattr(frozen, "dist", None)
+    from scipy import stats
+
+    family = getattr(frozen, "dist", None)
     name = getattr(family, "name", type(frozen).__name__.removesuffix("_frozen"))
     makers = {k: f for cls in all_registered() for k, f in getattr(cls, "_from_scipy", {}).items()}
     if name in makers and family is None:

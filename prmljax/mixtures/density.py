@@ -1,20 +1,20 @@
 """Densities, moments, draws and tails of a weighted sum of distributions."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.batched import dtype_of, parameter
-from prmljax.core.density import at_value, parts_of, read_value, value_of
-from prmljax.core.univariate import Counting, Univariate, tail_residual
+from prmljax.core.batched import dtype_of, each_member, parameter
+from prmljax.core.density import Density, at_value, parts_of, read_value, value_of, with_edges
+from prmljax.core.univariate import Counting, Univariate, spread_quantiles, tail_residual
 from prmljax.data import constraints
 from prmljax.data.constraints import Composition, Each, Interval
 from prmljax.data.inputs import Numbers, Shape, common_shape
-from prmljax.data.pytree import assemble, replace
-from prmljax.numerics.elementary import epsilon, mask_invalid, trailing
+from prmljax.data.pytree import replace
+from prmljax.numerics.elementary import epsilon, log, mask_invalid, nan_unless, trailing
 from prmljax.numerics.linalg.matrices import outer
 from prmljax.numerics.modes import jit
 from prmljax.numerics.random.simplex import categorical_draw
@@ -22,8 +22,9 @@ from prmljax.numerics.reductions.blocks import map_blocks
 from prmljax.numerics.reductions.sharding import map_rows
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
+from prmljax.numerics.special.links import Link, shifted_cuts
 from prmljax.numerics.special.quantiles import log_levels
-from prmljax.numerics.special.simplex import log_mix, shares
+from prmljax.numerics.special.simplex import log_mix, log_shares, log_softmax, log_sum_exp, shares
 
 
 def _union(support: Any, axis: int) -> Any:
@@ -46,11 +47,44 @@ class FiniteMixture(Univariate):
 
     components: Any
     weights: Array = parameter(constraints.simplex)
+    """π. For a mixture that was built from logits, it is their softmax."""
+    _logits: Array | None = parameter(constraints.logit_vector)
+    _aliases: ClassVar = {"weights": ("logits",), "_logits": ("weights",)}
     _reparameterized = False
 
     @property
+    def _given(self) -> Array:
+        """The weights or the logits, whichever is stored."""
+        return self.weights if self._logits is None else self._logits
+
+    def _with_given(self, given: Array) -> Self:
+        return replace(self, **{"weights" if self._logits is None else "_logits": given})
+
+    def _with_weights(self, weights: Array) -> Self:
+        return self._with_given(weights if self._logits is None else log(weights))
+
+    def _shares(self) -> Array:
+        """The weights, normalised."""
+        return shares(self.weights) if self._logits is None else jnp.exp(log_softmax(self._logits))
+
+    def _log_mix(self, each: Array, axis: int = -1) -> tuple[Array, Array]:
+        """ln Σ πₖ exp(eachₖ), and each term's share. With `axis=0`, `each` is (K, N)."""
+        if self._logits is None:
+            return log_mix(each, trailing(self._shares(), axis + 1), axis)
+        return log_sum_exp(each + trailing(log_shares(self._logits), axis + 1), axis)
+
+    @property
+    def logits(self) -> Array:
+        """The logarithms of the weights, up to a constant."""
+        return each_member(self, _log_weights, light=True) if self._logits is None else self._logits
+
+    @property
+    def batch_shape(self) -> Shape:
+        return jnp.shape(self._given)[:-1]
+
+    @property
     def _axis(self) -> int:
-        return self.weights.ndim - 1
+        return self._given.ndim - 1
 
     @property
     def event_shape(self) -> Any:
@@ -75,14 +109,12 @@ class FiniteMixture(Univariate):
         return self.components._pads_draws()
 
     def _valid(self) -> Array:
-        return super()._valid() & self.components._valid().all(-1)
+        rule = constraints.simplex if self._logits is None else constraints.logit_vector
+        return rule.contains(self._given) & self.components._valid().all(-1)
 
     def _masked(self, ok: Array) -> Self:
-        return assemble(
-            type(self),
-            weights=mask_invalid(ok, self.weights),
-            components=self.components._masked(ok),
-        )
+        masked = self._with_given(mask_invalid(ok, self._given))
+        return replace(masked, components=self.components._masked(ok))
 
     def _with_component_axis(self, x: Any) -> Any:
         """A value with an axis of length 1 for the component."""
@@ -96,7 +128,7 @@ class FiniteMixture(Univariate):
         lead = leads.pop()
         if leads or len(lead) <= self._axis:
             return self._block_posterior(x)
-        width = math.prod(common_shape(x=(*lead[1:], 1), weights=self.weights.shape))
+        width = math.prod(common_shape(x=(*lead[1:], 1), weights=self._given.shape))
         width *= math.prod(events[-1])
 
         def local(x: Any, d: Self, count: Array | None) -> tuple[Array, Array]:
@@ -106,15 +138,23 @@ class FiniteMixture(Univariate):
         return map_rows(local, x, self, count)
 
     def _block_posterior(self, x: Any) -> tuple[Array, Array]:
-        weights = shares(self.weights)
         table = None if self._axis else self.components._log_prob_table(x)
         if table is not None:
-            total, each = log_mix(table, weights[:, None], 0)
+            total, each = self._log_mix(table, 0)
             return total, each.T
-        return log_mix(self.components.log_prob(self._with_component_axis(x)), weights, -1)
+        return self._log_mix(self.components.log_prob(self._with_component_axis(x)))
 
     def _log_prob(self, x: Any) -> Array:
         return self._posterior(x)[0]
+
+    def _checked_log_prob(self, x: Any) -> Array:
+        """The components check themselves, unless they fill a table."""
+        if not self._axis and type(self.components)._log_prob_table is not Density._log_prob_table:
+            return super()._checked_log_prob(x)
+        value = self._log_prob(jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x), x))
+        if self._logits is None:
+            value = nan_unless(constraints.simplex.contains(self.weights), value)
+        return with_edges(self, x, value)
 
     def responsibilities(self, x: Numbers) -> Array:
         """p(k | x) (PRML 2.192), with k on the last axis. NaN where p(x) is 0."""
@@ -122,7 +162,7 @@ class FiniteMixture(Univariate):
         return at_value(d, _responsibilities, x, light=True)
 
     def _average(self, values: Array) -> Array:
-        weights = trailing(shares(self.weights), values.ndim - self.weights.ndim)
+        weights = trailing(self._shares(), values.ndim - self._given.ndim)
         unused = (weights == 0) & ~jnp.isfinite(values)
         return (weights * jnp.where(unused, 0, values)).sum(self._axis)
 
@@ -160,11 +200,11 @@ class FiniteMixture(Univariate):
 
     def _draw(self, key: Array, shape: Shape) -> Any:
         first, second = jax.random.split(key)
-        chosen = categorical_draw(first, lax.stop_gradient(shares(self.weights)), shape)
-        leaves, size = jax.tree.leaves(self.components), self.weights.size
+        chosen = categorical_draw(first, lax.stop_gradient(self._shares()), shape)
+        leaves, size = jax.tree.leaves(self.components), self._given.size
         copied = sum(x.size for x in leaves) / max(size, 1)
-        drawn = self.weights.shape[-1] * math.prod(parts_of(self, self.event_shape)[-1])
-        if copied <= drawn and all(x.shape[: self._axis + 1] == self.weights.shape for x in leaves):
+        drawn = self._given.shape[-1] * math.prod(parts_of(self, self.event_shape)[-1])
+        if copied <= drawn and all(x.shape[: self._axis + 1] == self._given.shape for x in leaves):
             members = jnp.indices(self.batch_shape, jnp.int32, sparse=True)
             return self.components[(*members, chosen)].sample(second)
 
@@ -181,14 +221,14 @@ class FiniteMixture(Univariate):
         return self.components
 
     def _log_cdf(self, x: Array) -> Array:
-        return log_mix(self._scalars().log_cdf(x[..., None]), shares(self.weights), -1)[0]
+        return self._log_mix(self._scalars().log_cdf(x[..., None]))[0]
 
     def _log_sf(self, x: Array) -> Array:
-        return log_mix(self._scalars().log_sf(x[..., None]), shares(self.weights), -1)[0]
+        return self._log_mix(self._scalars().log_sf(x[..., None]))[0]
 
     def _bounds(self) -> tuple[Numbers, Numbers]:
         low, high = (jnp.asarray(x, dtype_of(self)) for x in self._scalars()._bounds())
-        used = self.weights > 0
+        used = self._given > (0 if self._logits is None else -jnp.inf)
         return jnp.where(used, low, jnp.inf).min(-1), jnp.where(used, high, -jnp.inf).max(-1)
 
     def _inverse_tails(self, p: Array, q: Array) -> Array:
@@ -196,17 +236,90 @@ class FiniteMixture(Univariate):
             return Counting._inverse_tails(self, p, q)  # type: ignore[arg-type]
         params = (self, *log_levels(p, q))
         d, *levels = lax.stop_gradient(params)
-        own = d._scalars()._inverse_tails(*lax.stop_gradient((p[..., None], q[..., None])))
+        p, q, weights = lax.stop_gradient(
+            jnp.broadcast_arrays(p[..., None], q[..., None], d.weights)
+        )
+        # The root is also no nearer the middle than where one component alone fills the tail.
+        fills = 2 * jnp.minimum(p, q) < weights
+        alone = jnp.where(fills, jnp.minimum(p, q) / weights, 0.5)
+        own, filled = d._scalars()._inverse_tails(
+            jnp.stack([p, jnp.where(p < q, alone, 1 - alone)]),
+            jnp.stack([q, jnp.where(p < q, 1 - alone, alone)]),
+        )
 
         def propose(x: Array) -> tuple[Array, Array]:
             error, slope = tail_residual(x, d, *levels)
             # In a gap between components the cdf is flat: any point will do, and no step is safe.
             reached = abs(error) <= 4 * epsilon(x) * (1 - jnp.minimum(*levels))
-            return jnp.where(reached, 0, -error / slope), reached
+            # At an end of the support, only the side on which the root lies is known.
+            inward = jnp.where(x <= d.support.low, jnp.inf, -jnp.inf)
+            at_end = (x <= d.support.low) | (x >= d.support.high)
+            step = jnp.where(at_end, inward, -error / slope)
+            return jnp.where(reached, 0, step), reached
 
-        low, high = own.min(-1), own.max(-1)
+        low = jnp.where(fills & (p > q), filled, own.min(-1, keepdims=True)).max(-1)
+        high = jnp.where(fills & (p < q), filled, own.max(-1, keepdims=True)).min(-1)
         root = bracketed(propose, low / 2 + high / 2, low, high)
         return implicit(tail_residual, root, params)
+
+    @property
+    def _link(self) -> Link:
+        return self._scalars()._link
+
+    @property
+    def _link_centre(self) -> Array:
+        """That of the heaviest component."""
+        heaviest = self._given.argmax(-1, keepdims=True)
+        return jnp.take_along_axis(self._scalars()._link_centre, heaviest, -1)[..., 0]
+
+    def _link_offsets(self) -> Array:
+        return self.components._link_centre - self._link_centre[..., None]
+
+    def _link_cdf(self, t: Array) -> Array:
+        each = self.components._link_cdf(t[..., None] - self._link_offsets())
+        return (self._shares() * each).sum(-1)
+
+    def _link_sf(self, t: Array) -> Array:
+        each = self.components._link_sf(t[..., None] - self._link_offsets())
+        return (self._shares() * each).sum(-1)
+
+    def _link_log_prob(self, t: Array) -> Array:
+        each = self.components._link_log_prob(t[..., None] - self._link_offsets())
+        return self._log_mix(each)[0]
+
+    def _link_cuts(self, p: Array, q: Array) -> Array:
+        """Those of every component, since the mixture's own quantiles would miss a light one."""
+        cuts = shifted_cuts(self.components._link_cuts(p, q), self._link_offsets())
+        return jnp.sort(_pooled(cuts), 0)
+
+    def _landmarks(self, like: Array) -> Array:
+        like = jnp.broadcast_to(like[..., None], (*like.shape, self._given.shape[-1]))
+        own = self._scalars()._landmarks(like)
+        return _pooled(spread_quantiles(self.components, like, 33) if own is None else own)
+
+
+def _read_weights(d: FiniteMixture) -> Array:
+    held = vars(d)["weights"]
+    return each_member(d, _weights, light=True) if held is None and d._logits is not None else held
+
+
+# The field is a released path to a leaf, so it keeps its name, and the property stands before it.
+FiniteMixture.weights = property(_read_weights, lambda d, x: vars(d).update(weights=x))  # type: ignore[assignment]
+
+
+@jit
+def _weights(d: FiniteMixture) -> Array:
+    return d._shares()
+
+
+@jit
+def _log_weights(d: FiniteMixture) -> Array:
+    return log(d._shares())
+
+
+def _pooled(points: Array) -> Array:
+    """(points, *batch, K) as (K × points, *batch)."""
+    return lax.collapse(jnp.moveaxis(points, -1, 0), 0, 2)
 
 
 @jit

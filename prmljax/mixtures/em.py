@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
-from prmljax.core.density import has_spread, parts_of, read_rows
+from prmljax.core.density import parts_of
 from prmljax.core.estimation import has_fit, with_frozen
 from prmljax.core.iteration import iterate
 from prmljax.core.result import Result
+from prmljax.core.rows import has_spread, read_rows
 from prmljax.core.unconstrain import leaves_of
 from prmljax.data.constraints import Each, nonnegative
 from prmljax.data.inputs import Frozen, Numbers, as_array, check, is_traced, warn
@@ -29,6 +30,7 @@ from prmljax.mixtures.seeding import typical
 from prmljax.numerics.elementary import epsilon, trailing, tree_where
 from prmljax.numerics.linalg.matrices import outer
 from prmljax.numerics.modes import jit, solver
+from prmljax.numerics.platforms import only_if, opaque
 from prmljax.numerics.reductions.sharding import Split
 from prmljax.numerics.solvers.fixed_point import fixed_point, known_value
 from prmljax.numerics.special.simplex import shares
@@ -87,9 +89,9 @@ def _maximize(
     """The M step, and which components have collapsed. One with no estimate stays as it was."""
     old, mass = _base(mixture.components), responsibilities * data.weights[:, None]
     own = frozen & old._constraints().keys()
-    weights = mixture.weights if _WEIGHTS in frozen else shares(mass.sum(0))
+    mixture = mixture if _WEIGHTS in frozen else mixture._with_weights(shares(mass.sum(0)))
     if _COMPONENTS in frozen:
-        return replace(mixture, weights=weights), jnp.zeros_like(weights, bool)
+        return mixture, jnp.zeros_like(mixture._given, bool)
     columns = parts_of(mixture, mixture._with_component_axis(data.x))
     schema = old._schema._replace(columns=old._schema.columns[: len(columns)], relation=None)
     rows = Rows(
@@ -99,8 +101,8 @@ def _maximize(
     new = with_frozen(old, own, new)
     usable = new._valid() & trailing(mass.sum(0) > 0, len(old.batch_shape) - 1)
     components = _with_base(mixture.components, tree_where(usable, new, old))
-    collapsed = (collapsed | ~usable).reshape(len(weights), -1).any(1)
-    return replace(mixture, weights=weights, components=components), collapsed
+    collapsed = (collapsed | ~usable).reshape(len(mixture._given), -1).any(1)
+    return replace(mixture, components=components), collapsed
 
 
 def _rounding(mixture: FiniteMixture) -> Array | float:
@@ -130,7 +132,7 @@ def run_em(
             return _maximize(old.mixture, data, old.responsibilities, frozen, warm)
 
         if first is None:
-            found = lax.cond(started, lambda: maximize(np.True_), lambda: old[:2])
+            found = only_if(started, lambda: maximize(np.True_), old[:2])
         else:
             found = maximize(started)
         log_prob, responsibilities = found[0]._posterior(data.x, data.real)
@@ -139,7 +141,7 @@ def run_em(
         # it, which unlike the gain itself is not lost in the rounding of ln p(x).
         gain = (data.weights * (new.log_prob - old.log_prob)).sum()
         change = (jnp.sqrt(new.responsibilities) - jnp.sqrt(old.responsibilities)) ** 2
-        change = (data.weights[:, None] * change).sum()
+        change = lax.optimization_barrier(data.weights[:, None] * change).sum()
         # On a plateau each gain is small, but they hardly shrink, so those to come add up.
         dying = (change * change < _REMAINING * tol * (old.change - change)) | (change < tol * 1e-4)
         # A plateau can also hide under gains that do shrink. A fine `tol` waits until it shows.
@@ -149,8 +151,8 @@ def run_em(
         return new._replace(change=change), -(data.weights * new.log_prob).sum(), converged
 
     unknown = jnp.zeros_like(data.weights)
-    each = unknown[:, None] * mixture.weights if first is None else first
-    start = _State(mixture, jnp.zeros_like(mixture.weights, bool), unknown, each, unknown.sum())
+    each = unknown[:, None] * mixture._shares() if first is None else first
+    start = _State(mixture, jnp.zeros_like(mixture._given, bool), unknown, each, unknown.sum())
     result = iterate(step, start, steps, progress, dtype_of(mixture))
     found, roots = result.value, jnp.sqrt(result.value.responsibilities * data.weights[:, None])
     products = partial(jnp.einsum, "ni,nj->ij", precision=lax.Precision.HIGHEST)
@@ -184,7 +186,7 @@ def _loss(at: tuple[FiniteMixture, Data]) -> Array:
 # The preparation and the seeds have programs of their own, which any number of components share.
 @jit
 def _prepare(rows: Weighted) -> Data:
-    columns, weights, count = rows.imputed()
+    columns, weights, count = rows._replace(weights=opaque(rows.weights)).imputed()
     floor = _FLOOR * typical(columns[0], weights, count)[1]
     return Data(columns if len(columns) > 1 else columns[0], weights / weights.sum(), floor, count)
 
@@ -218,8 +220,8 @@ def read_data(
         schema = Schema(tuple((name, Each(rule, axes) if axes else rule) for name, rule in rules))
         verify_rows(replace(table, schema=schema))
         used = len(table) if frequencies is None else np.count_nonzero(frequencies)
-        if used < len(mixture.weights):
-            counts = f"{used} rows of positive weight for {len(mixture.weights)} components"
+        if used < len(mixture._given):
+            counts = f"{used} rows of positive weight for {len(mixture._given)} components"
             raise ValueError(f"there are fewer rows than components: {counts}")
     warned = has_spread(mixture) and warn_if_rounded(table)
     return mixture, _prepare(Weighted.of(table, frequencies, mixture, key)), warned
@@ -275,6 +277,9 @@ def em(
 ) -> Result:
     """Improve a mixture by EM. The loss is the mean negative log-likelihood, and never rises.
 
+    Each step finds the responsibilities p(k | x), and then refits every component to its share of
+    the rows (PRML 9.2.2).
+
     Args:
         mixture: The start. Its components are of a family that has `fit`, or `Independent` ones.
         x: The rows, `(N, *event)`.
@@ -285,6 +290,9 @@ def em(
             0, every step is taken.
         frozen: Paths to hold fixed, such as `"weights"` or `"components.df"`.
         progress: Whether to show a progress bar.
+
+    Returns:
+        A `Result` whose `value` is the improved mixture.
 
     >>> start = pj.Mixture([0.5, 0.5], pj.Poisson([1.0, 5.0]))
     >>> pj.em(start, [1, 2, 3, 50, 70]).value.components.rate.round(2)
@@ -298,8 +306,8 @@ def em(
     if mixture.batch_shape:
         raise ValueError(f"mixture has the batch shape {mixture.batch_shape}; use `jax.vmap`")
     leaves = leaves_of(mixture, frozen)
-    own = [leaf for leaf in leaves if leaf.path != "weights"]
-    held = {leaf.field if leaf.path != "weights" else _WEIGHTS for leaf in leaves if leaf.frozen}
+    own = [leaf for leaf in leaves if leaf.owner is not mixture]
+    held = {_WEIGHTS if leaf.owner is mixture else leaf.field for leaf in leaves if leaf.frozen}
     held |= set() if any(leaf.bijection for leaf in own) else {_COMPONENTS}
     mixture, data, warned = read_data(mixture, x, weights, missing, tol)
     result, flaws = _em(mixture, data, frozenset(held), steps, tol, progress)

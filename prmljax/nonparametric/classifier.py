@@ -139,7 +139,8 @@ class KNNClassifier(Neighbors):
         """The share of the points that the others would classify wrongly."""
         if self.k == self._count:
             raise ValueError(f"leaving a point out needs k below the number of points, {self.k}")
-        return _for_members(KNNClassifier._left_out, *self._with_padding())
+        d, real = self._with_padding()
+        return _for_members(KNNClassifier._left_out, d, d._with_candidates(d.data, real, d.k + 1))
 
 
 @jit(static_argnums=0)

@@ -120,6 +120,9 @@ class Histogram(DensityEstimate):
                 least and the greatest value.
             weights: A non-negative frequency for each row.
             missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
+
+        Returns:
+            The histogram, whose `weights` are the bins' counts.
         """
         table, weights = read_points("x", x, weights, missing=missing)
         x, rows = table.columns[0], Weighted.of(table, weights)

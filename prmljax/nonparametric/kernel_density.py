@@ -8,7 +8,6 @@ from typing import Any, Self, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -17,33 +16,17 @@ from prmljax.core.registry import register
 from prmljax.core.univariate import tail_residual
 from prmljax.data import constraints
 from prmljax.data.constraints import Constraint, Each
-from prmljax.data.inputs import Numbers, Shape, as_array, cast, check, evaluate, is_traced, warn
+from prmljax.data.inputs import Numbers, Shape, as_array, cast, check
 from prmljax.data.pytree import replace
-from prmljax.data.weighted import Weighted
-from prmljax.nonparametric.bandwidths import RULES, centred
-from prmljax.nonparametric.binning import smoothed
+from prmljax.nonparametric.bandwidths import centred
 from prmljax.nonparametric.estimate import DensityEstimate
+from prmljax.nonparametric.grid import check_cells, grid_shape, gridded
 from prmljax.nonparametric.kernel_sums import is_lower_tail, log_sums, log_tail_sums
 from prmljax.nonparametric.kernels import KERNELS, Kernel
-from prmljax.nonparametric.points import (
-    MAX_CELLS,
-    counted_rows,
-    read_points,
-    read_range,
-    spans,
-    static_count,
-    without_unused,
-)
-from prmljax.numerics.elementary import (
-    LARGEST_EXPONENT,
-    by_precision,
-    divide,
-    epsilon,
-    log,
-    mask_invalid,
-    nan_unless,
-)
-from prmljax.numerics.linalg.matrices import gram, matvec, square_norm
+from prmljax.nonparametric.points import cleaned, read_points, read_range
+from prmljax.nonparametric.selection import check_rule, select_bandwidth
+from prmljax.numerics.elementary import LARGEST_EXPONENT, epsilon, log, mask_invalid
+from prmljax.numerics.linalg.matrices import gram, matvec
 from prmljax.numerics.modes import broadcasting, jit
 from prmljax.numerics.random.simplex import categorical_draw
 from prmljax.numerics.reductions.padding import Placement, padded_size, stored
@@ -56,9 +39,6 @@ from prmljax.numerics.special.tails import Tails
 
 _BANDWIDTHS = constraints.positive, constraints.positive_vector, constraints.lower_cholesky
 _WEIGHTS = Each(constraints.nonnegative)
-_LEAST_CELLS = {1: 2**14, 2: 2**9}  # on each axis of the grid that the FFT runs on
-_WIDEST_CELL = 0.5  # in standard deviations of the kernel
-_TIED = 0.1  # the share of rows with a copy, above which "loo" warns
 
 
 def _kernel_named(name: str) -> Kernel:
@@ -137,33 +117,15 @@ class KernelDensity(DensityEstimate):
             kernel: The rules are for a Gaussian. Another kernel gets the same covariance.
             weights: `(N,)`. The rules count (Σw)² / Σw² rows.
             missing: `"omit"` gives rows that hold a NaN the weight 0. `"raise"` refuses them.
+
+        Returns:
+            The estimate, with the chosen `bandwidth`.
         """
         shape = _kernel_named(kernel)
-        if not isinstance(bandwidth, str) or bandwidth not in RULES:
-            raise ValueError(
-                f"bandwidth must be one of {', '.join(map(repr, RULES))}, but is {bandwidth!r}; "
-                "for a given width, call KernelDensity(x, width)"
-            )
+        check_rule(bandwidth)
         table, weights = read_points("x", x, weights, missing=missing)
         x = cast(table.columns[0], table.dtype)
-        dim = math.prod(x.shape[1:])
-        if bandwidth == "sheather_jones" and dim > 1:
-            raise ValueError(f"'sheather_jones' is for one feature, but x has {dim}")
-        rows = x if is_traced(x, weights) else counted_rows(x, weights)
-        if len(rows) <= dim:
-            raise ValueError(f"a rule needs more rows than features, but x has {len(rows)} ≤ {dim}")
-        if not is_traced(x, weights):
-            spans(rows, x.ndim == 1, "no rule can choose its bandwidth")
-            if bandwidth == "loo":
-                _warn_if_tied(rows)
-        # The rules that compare every pair can afford no more padding than to a power of 2.
-        padded = Weighted.of(table, weights, cheap=2**12 * (bandwidth in ("scott", "silverman")))
-        width = evaluate(lambda *given: _by_rule(*given, bandwidth, shape), *padded[:2])
-        if not is_traced(width) and not np.isfinite(np.asarray(width)).all():
-            raise ValueError(
-                f"{bandwidth!r} finds no bandwidth: within the rounding of {x.dtype}, "
-                "x is constant or one of its columns is a linear function of the others"
-            )
+        width = select_bandwidth(x, table, weights, bandwidth, shape)
         return cls(x, width, kernel=kernel, weights=weights)
 
     @property
@@ -183,8 +145,12 @@ class KernelDensity(DensityEstimate):
         return {"bandwidth": _BANDWIDTHS[rank], "weights": _WEIGHTS}
 
     def _valid(self) -> Array:
+        # One reduction for all three rules, as each takes a pass over the points.
         finite = self.support.contains(self.data) | (self.weights == 0)
-        return super()._valid() & finite.all(-1) & (self.weights > 0).any(-1)
+        good = finite & constraints.nonnegative.contains(self.weights)
+        heaviest = lax.stop_gradient(jnp.where(good, self.weights, jnp.inf)).max(-1)
+        rule = self._constraints()["bandwidth"]
+        return rule.contains(self.bandwidth) & constraints.positive.contains(heaviest)
 
     def _padded(self, cheap: int = 2**12) -> Self:
         """Rows of weight 0 follow."""
@@ -208,7 +174,7 @@ class KernelDensity(DensityEstimate):
         """One member's (N, D) points, weights of at most 1, and (D,) or (D, D) bandwidth."""
         width = self.bandwidth
         width = jnp.tril(width) if width.ndim == 2 else jnp.broadcast_to(width, (self._dim,))
-        return *_cleaned(self.data, self.weights), width
+        return *cleaned(self.data, self.weights), width
 
     def _factor(self) -> Array:
         width = self._arrays()[2]
@@ -301,49 +267,15 @@ class KernelDensity(DensityEstimate):
             `density[i, j]` at `(axes[0][i], axes[1][j])`.
         """
         dim = self._dim
-        if dim not in _LEAST_CELLS:
-            raise ValueError(f"on_grid is for one or two features, but data has {dim}")
-        sizes = tuple(size) if isinstance(size, tuple | list) else (size,) * dim
-        if len(sizes) != dim:
-            raise ValueError(f"size must be one integer or {dim}, but is {size}")
-        sizes = tuple(static_count("size", n, 2) for n in sizes)
-        cells = tuple(max(2 << (n - 1).bit_length(), _LEAST_CELLS[dim]) for n in sizes)
-        if math.prod(cells) * math.prod(self.batch_shape) > MAX_CELLS:
-            raise ValueError(
-                f"size {size} is too large a grid: it needs "
-                f"{math.prod(cells) * math.prod(self.batch_shape):,} cells of working memory, "
-                f"and the limit is {MAX_CELLS:,}"
-            )
+        sizes, cells = grid_shape(size, dim, self.batch_shape)
         limits = None if range is None else cast(read_range(range, dim), dtype_of(self))
         axes, density, widest = _on_grid(self._padded(), limits, sizes, cells)
-        if not is_traced(widest) and (np.asarray(widest) > _WIDEST_CELL).any():
-            raise ValueError(
-                "the bandwidth is too small for this grid, whose working cells are "
-                f"{np.nanmax(np.asarray(widest)):.3g} standard deviations of the kernel, over the "
-                f"limit of {_WIDEST_CELL}; narrow the range, raise the size, or use `prob`"
-            )
+        check_cells(widest)
         return axes if self.event_shape else axes[0], density
 
     def _gridded(self, limits: Array | None, sizes: Shape, cells: Shape) -> tuple:
-        (data, weights, _), factor = self._arrays(), self._factor()
-        unit = self._kernel.variance(self._dim) ** 0.5
-        largest = abs(factor).max(1)
-        std = unit * largest * jnp.sqrt(square_norm(divide(factor, largest[:, None])))
-        if limits is None:
-            limits = jnp.stack([data.min(0) - 4 * std, data.max(0) + 4 * std], 1)
-        axes = [
-            jnp.linspace(ends[0], ends[1], n, dtype=data.dtype)
-            for ends, n in zip(limits, sizes, strict=True)
-        ]
-        margins = by_precision(data, 6.0, 8.5) * std
-        sums, widest = smoothed(self._kernel, data, weights, factor, axes, margins, cells)
-        ok = (widest <= _WIDEST_CELL * unit) & (limits[:, 0] <= limits[:, 1]).all()
-        return tuple(axes), nan_unless(ok, sums / weights.sum()), widest / unit
-
-
-def _cleaned(data: Array, weights: Array) -> tuple[Array, Array]:
-    data, weights = without_unused(data, weights)
-    return data, divide(weights, lax.stop_gradient(weights.max()))
+        data, weights, _ = self._arrays()
+        return gridded(self._kernel, data, weights, self._factor(), limits, sizes, cells)
 
 
 def _density_sums(d: KernelDensity, data: Array, weights: Array, x: Array) -> Array:
@@ -392,24 +324,6 @@ _with_unused.defjvp(broadcasting(_with_unused_jvp), symbolic_zeros=True)
 
 def _weighted_outer(rows: tuple[Array, Array], _: tuple) -> tuple[Outer]:
     return (Outer(rows[0][:, None] * rows[1], rows[1]),)
-
-
-def _warn_if_tied(rows: np.ndarray) -> None:
-    copies = np.unique(rows, axis=0, return_counts=True)[1]
-    tied = copies[copies > 1].sum() / len(rows)
-    if tied > _TIED:
-        warn(
-            f"x is heavily tied: {tied:.0%} of its rows have an exact copy. So that the bandwidth "
-            "does not collapse onto the ties, 'loo' leaves a row out together with its copies."
-        )
-
-
-@jit(static_argnums=(2, 3))
-def _by_rule(columns: tuple[Array], weights: Array, rule: str, kernel: Kernel) -> Array:
-    (x,) = columns
-    data, weights = _cleaned(x, weights)
-    factor = RULES[rule](data, shares(weights)) / kernel.variance(data.shape[1]) ** 0.5
-    return factor.reshape(x.shape[1:] * 2)
 
 
 @jit(static_argnums=(2, 3))

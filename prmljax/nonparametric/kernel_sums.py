@@ -5,7 +5,7 @@ difference is taken before it is scaled, so that it is exact wherever the data l
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array, lax
 from prmljax.nonparametric.kernels import Kernel
 from prmljax.numerics.elementary import divide, log
 from prmljax.numerics.linalg.matrices import half_log_det, invert, solve
-from prmljax.numerics.reductions.tiles import Tiles, map_tiles, over_features
+from prmljax.numerics.reductions.tiles import UNROLLED, Tiles, map_tiles, over_features
 from prmljax.numerics.special.simplex import log_sum_exp
 
 _MIXED = 4  # the most features that a factor mixes for each pair, at a cost of D² / 2
@@ -28,22 +28,25 @@ def weighted_sweep(
     weights: Array,
     *columns: Any,
     nothing: float = 0,
+    fused: Callable[..., Any] | None = None,
 ) -> Any:
     """`term(queries, points, weights, *columns)` on each tile, merged over the blocks on axis 0.
 
     The points come as (D, block), and those that only fill a block have weight 0. Blocks past
-    the last point that has weight are skipped, and give `nothing`.
+    the last point that has weight may be skipped, and give `nothing`. `fused` is a form of `term`
+    for `map_tiles`.
     """
     count = jnp.where(weights != 0, jnp.arange(1, len(data) + 1, dtype=jnp.int32), 0).max()
 
-    def tile(block: tuple, rows: Array) -> Callable:
+    def tile(term: Callable, block: tuple, rows: Array) -> Callable:
         points, own = block[0].T, jnp.where(rows < len(data), block[1], 0)
         return lambda some: term(some, points, own, *block[2:])
 
-    def chunk(tiles: Tiles, some: Any) -> Any:
-        return merge(tiles.sweep(tile, some, count, nothing))
+    def chunk(term: Callable, tiles: Tiles, some: Any) -> Any:
+        return merge(tiles.sweep(partial(tile, term), some, count, nothing))
 
-    return map_tiles(chunk, queries, (data, weights, *columns))
+    in_one_pass = partial(chunk, fused) if fused else None
+    return map_tiles(partial(chunk, term), queries, (data, weights, *columns), fused=in_one_pass)
 
 
 def _log_total(parts: Array) -> Array:
@@ -97,13 +100,14 @@ def log_sums(
         log_volume = half_log_det(bandwidth)
         data, queries = (whitened(bandwidth, data, x) for x in (data, queries))
 
-    def term(at: tuple, points: Array, weights: Array, own: Array) -> Array:
+    def term(at: tuple, points: Array, weights: Array, own: Array, once: bool = False) -> Array:
         size = _sizes(kernel, at[0], points, inverse)
         size = size if labels is None else jnp.where(at[1][:, None] == own, jnp.inf, size)
-        return kernel.log_sum(size, weights)
+        return kernel.log_sum(size, weights, once)
 
+    fused = partial(term, once=True) if dim <= UNROLLED else None
     sums = weighted_sweep(
-        term, _log_total, (queries, labels), data, weights, labels, nothing=-jnp.inf
+        term, _log_total, (queries, labels), data, weights, labels, nothing=-jnp.inf, fused=fused
     )
     return sums + (kernel.log_height(dim) - log_volume)
 

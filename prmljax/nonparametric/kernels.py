@@ -9,6 +9,7 @@ from jax import Array
 
 from prmljax.numerics.elementary import LOG_2PI, log
 from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.reductions.tiles import log_sum_exp_in_one_pass
 from prmljax.numerics.special.simplex import log_sum_exp
 from prmljax.numerics.special.tails import normal_tails
 
@@ -34,8 +35,8 @@ class Kernel(abc.ABC):
     def profile(self, size: Array) -> Array:
         """The density over its height at 0."""
 
-    def log_sum(self, size: Array, weights: Array) -> Array:
-        """ln Σ weights × profile, over the last axis."""
+    def log_sum(self, size: Array, weights: Array, once: bool = False) -> Array:
+        """ln Σ weights × profile, over the last axis. Reading `size` only `once` is for values."""
         return log((weights * self.profile(size)).sum(-1))
 
     def on_cells(self, z: Array, steps: Array) -> Array:
@@ -64,8 +65,9 @@ class Gaussian(Kernel):
     def profile(self, size: Array) -> Array:
         return jnp.exp(-size / 2)
 
-    def log_sum(self, size: Array, weights: Array) -> Array:
-        return log_sum_exp(log(weights) - size / 2, -1)[0]
+    def log_sum(self, size: Array, weights: Array, once: bool = False) -> Array:
+        terms = log(weights) - size / 2
+        return log_sum_exp_in_one_pass(terms) if once else log_sum_exp(terms, -1)[0]
 
     def log_height(self, dim: int) -> float:
         return -dim / 2 * LOG_2PI

@@ -22,6 +22,7 @@ from prmljax.nonparametric.kernels import log_ball_volume
 from prmljax.nonparametric.points import read_points, static_count
 from prmljax.numerics.elementary import log, mask_invalid, nan_unless
 from prmljax.numerics.modes import jit
+from prmljax.numerics.reductions.kd_tree import candidates
 from prmljax.numerics.reductions.members import elementwise
 from prmljax.numerics.reductions.neighbors import Counts, k_nearest
 from prmljax.numerics.reductions.padding import Placement, padded_size, stored
@@ -84,7 +85,17 @@ class Neighbors(Estimate):
             return kernel(d, queries, None)
         (d, real), asked = d._with_padding(), math.prod(lead)
         padded = place.padded(queries, lead, padded_size(asked, d._dim))
-        return place.trimmed(kernel(d, padded, real._replace(queries=np.int32(asked))), lead)
+        real = d._with_candidates(padded, real._replace(queries=np.int32(asked)), d.k)
+        return place.trimmed(kernel(d, padded, real), lead)
+
+    def _with_candidates(self, queries: Any, real: Any, k: int) -> Any:
+        """For padded points and queries."""
+        place = Placement.of(self, queries)
+        if real is None or place is None or not place.on_host:
+            return real
+        points, asked = (np.asarray(x).reshape(-1, self._dim) for x in (self.data, queries))
+        found = candidates(points[: real.points], asked[: real.queries], k)
+        return real._replace(candidates=place.padded(found, (real.queries,), len(asked)))
 
     def _log_volume(self, distances: Array) -> Array:
         """Of the ball that reaches the k-th neighbour."""
@@ -145,6 +156,10 @@ class KNNDensity(Neighbors):
     """K / (N V), where V is the volume of the ball that reaches the K-th neighbour (PRML 2.246).
 
     It does not integrate to 1, so it is not a `Distribution`.
+
+    Args:
+        data: The N points, `(N,)` or `(N, D)`.
+        k: K, static, from 1 to N.
 
     >>> pj.KNNDensity([0.0, 1.0, 3.0, 9.0], 2).prob(0.0)
     Array(0.25, dtype=float32)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from prmljax.data.constraints import real, real_vector
 from prmljax.data.inputs import OMIT_HINT, Numbers, as_array, float_dtype, is_traced, require
@@ -14,6 +14,7 @@ from prmljax.data.rounding import warn_if_rounded
 from prmljax.data.rows import Schema
 from prmljax.data.table import Table
 from prmljax.data.weighted import checked_frequencies, imputed
+from prmljax.numerics.elementary import divide
 
 MAX_POINTS = 2**30
 MAX_CELLS = 2**26
@@ -66,6 +67,12 @@ def read_points(
 def without_unused(x: Array, weights: Array) -> tuple[Array, Array]:
     """As (N, D). A row of weight 0 gets harmless values, and has no derivative in its weight."""
     return imputed(jnp.reshape(x, (len(x), -1)), weights)
+
+
+def cleaned(data: Array, weights: Array) -> tuple[Array, Array]:
+    """As `without_unused`, with weights of at most 1."""
+    data, weights = without_unused(data, weights)
+    return data, divide(weights, lax.stop_gradient(weights.max()))
 
 
 def counted_rows(x: Any, weights: Any) -> np.ndarray:

@@ -167,3 +167,12 @@ def mask_invalid(ok: Array, tree: T) -> T:
         return nan_unless(mask, x) if x.dtype.kind == "f" else jnp.where(mask, x, -1)
 
     return jax.tree.map(leaf, tree)
+
+
+def as_pivot(x: Array) -> Array:
+    """A point to measure from: with no derivative, and rounded once for all who read it.
+
+    XLA may otherwise fuse the product that gave it into some subtractions, and not into others.
+    A selection in between prevents that, where a barrier does not on every version.
+    """
+    return jax.lax.stop_gradient(jnp.where(x == 0, 0, x))

@@ -192,11 +192,20 @@ def density(
     The contours of a pair hold 50%, 90% and 99% of its mass. Of a large batch, 50 evenly spaced
     members are drawn, and the legend says so.
 
+    The manual's page "Plots" says how the range is chosen.
+
     Args:
         d: A distribution of one or two dimensions, or a `KNNDensity`.
         data: Rows to show behind it, as a histogram or as dots. Those with gaps are left out.
         labels: A name for each member of the batch.
         ax: Matplotlib's axes; new ones by default.
+
+    Returns:
+        The axes.
+
+    >>> ax = pj.plot.density(pj.Beta([2.0, 8.0], 6.0), labels=["old", "new"])
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['old', 'new']
     """
     require_drawable(d)
     dim, batch = _dimension(d), d.batch_shape
@@ -235,10 +244,19 @@ def update(
     unknown precision as the mean alone. An improper prior is left out. The view follows the
     posterior, so a much wider prior looks flat.
 
+    The manual's page "Plots" says how the range is chosen.
+
     Args:
         model: A conjugate model.
         labels: A name for each posterior curve.
         ax: Matplotlib's axes; new ones by default.
+
+    Returns:
+        The axes.
+
+    >>> ax = pj.plot.update(pj.BernoulliModel(pj.Beta(2.0, 2.0)).update([1, 1, 0]))
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['posterior', 'prior']
     """
     if not isinstance(model, ConjugateModel):
         raise TypeError(f"update needs a conjugate model, not a {type(model).__name__}")

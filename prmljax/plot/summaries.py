@@ -11,6 +11,7 @@ import numpy as np
 from prmljax.core.result import Result
 from prmljax.plot.axes import AS_TEXT, COLOURS, Axes, add_legend, axes, member_names
 from prmljax.plot.members import marginals, require_drawable
+from prmljax.tables.keyed import KeyedModel
 
 _MOST_NAMED = 40
 _MOST_BARS = 2000  # more than a picture has rows of pixels
@@ -25,15 +26,32 @@ def intervals(
     Up to 40 members are named, in their order. More are sorted by median and shown by rank, and
     of over 2,000, evenly spaced ranks are drawn. A NaN member has no bar.
 
+    The manual's page "Plots" has the rules that all the pictures keep.
+
     Args:
         d: A distribution with quantiles. A vector is drawn as its marginals, a matrix as those of
-            its diagonal, and a (mean, precision) pair as the mean alone.
-        labels: A name for each bar.
+            its diagonal, and a (mean, precision) pair as the mean alone. Of a `KeyedModel`, the
+            posterior that its `summary` gives.
+        labels: A name for each bar; for a `KeyedModel`, its keys by default.
         mass: The probability in each interval.
         ax: Matplotlib's axes; new ones by default.
+
+    Returns:
+        The axes.
+
+    >>> ax = pj.plot.intervals(pj.Beta([2.0, 8.0], 6.0), ["old", "new"])
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['old', 'new']
     """
-    require_drawable(d)
-    d, name = marginals(d)
+    if isinstance(d, KeyedModel):
+        readout = d._readout()
+        d, name, keys = readout.posterior, readout.name, readout.keys
+        if labels is None and len(keys) <= _MOST_NAMED:
+            cells = zip(*(column.labels(_MOST_NAMED) for column in keys.columns), strict=True)
+            labels = [", ".join(map(str, row)) for row in cells]
+    else:
+        require_drawable(d)
+        d, name = marginals(d)
     if not hasattr(d, "interval"):
         raise ValueError(f"intervals needs quantiles, which a {type(d).__name__} does not have")
     if np.ndim(mass):
@@ -70,9 +88,17 @@ def intervals(
 def history(result: Result, *, ax: Axes | None = None) -> Axes:
     """Draw the loss after each step, or for `robbins_monro` and `sequential_mle` the estimate.
 
+    The manual's page "Plots" has the rules that all the pictures keep.
+
     Args:
         result: What an optimiser returned. Of a batch of them, 50 lines at most are drawn.
         ax: Matplotlib's axes; new ones by default.
+
+    Returns:
+        The axes.
+
+    >>> pj.plot.history(pj.minimize(lambda x: (x - 3.0) ** 2, 0.0)).get_ylabel()
+    'loss'
     """
     if not isinstance(result, Result):
         raise TypeError(f"history needs a Result, not a {type(result).__name__}")

@@ -10,15 +10,24 @@ from prmljax.storage.archive import FilePath
 
 
 def enable_cache(path: FilePath | None = None) -> Path | str:
-    """Keep compiled kernels in a folder, from which later processes load them. Returns the folder.
+    """Keep compiled kernels in a folder, from which later processes load them.
 
     This turns on JAX's persistent cache for the whole process, for programs that compile quickly
-    too. Kernels run on a few fixed sizes, so they also serve tomorrow's table. Whoever can write
-    to the folder can make a process run their code, so do not share it with strangers.
+    too. Kernels run on a few fixed sizes, so they also serve tomorrow's table. Whoever can write to
+    the folder can make a process run their code, so do not share it with strangers. The manual's
+    page "Start-up and compiling" says which calls compile again.
 
     Args:
         path: By default JAX's `jax_compilation_cache_dir` if that is set, and otherwise `prmljax`
             in the user's cache folder.
+
+    Returns:
+        The folder.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     str(pj.enable_cache(folder)) == folder
+    True
     """
     given = jax.config.values["jax_compilation_cache_dir"] if path is None else os.fspath(path)
     if not given:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 
 from prmljax.core.registry import UnknownError, registered, saved_name, user_classes
 from prmljax.data.inputs import cast, require_concrete, warn
-from prmljax.data.pytree import static_names
+from prmljax.data.pytree import Pytree, static_names
 from prmljax.numerics.modes import jit
 from prmljax.storage import archive
 from prmljax.storage.archive import Arrays, FilePath
@@ -37,7 +38,7 @@ def _describe(obj: Any, place: str, arrays: Arrays) -> dict[str, Any]:
     if name is None:
         raise TypeError(
             f"cannot save a {type(obj).__name__}{f' as {place}' * bool(place)}: a file holds a "
-            "distribution or a model, and one of your own needs `extend.register`"
+            "distribution, a model or a table. If this is one of your own, use `extend.register`"
         )
     parts, static = obj._saved_parts(), static_names(type(obj))
     nodes = {k: node(x, f"{place}.{k}".lstrip("."), k in static) for k, x in parts.items()}
@@ -61,10 +62,25 @@ def _built(description: str, _classes: tuple, arrays: Arrays) -> Any:
 
     The classes are in the key of the compiled code, as a notebook may define one again.
     """
-    node = json.loads(description)
-    if not isinstance(node, dict) or "class" not in node:
-        raise ValueError("it describes no object")
+    return _build(json.loads(description), arrays)
+
+
+def _restored(node: Any, arrays: Arrays, build: Callable[..., Any]) -> Any:
+    """An object that holds host data gets its own arrays as they are. `build` makes the others."""
+    if isinstance(node, dict) and "class" in node:
+        cls = registered(node["class"])
+        if not issubclass(cls, Pytree):
+            parts = node["parts"].items()
+            return cls._from_saved({name: _restored(x, arrays, build) for name, x in parts})
+        given = {name: arrays[name] for name in _array_names(node)}
+        held = {k: cast(x, jax.dtypes.canonicalize_dtype(x.dtype)) for k, x in given.items()}
+        return build(json.dumps(node), user_classes(), held)
     return _build(node, arrays)
+
+
+def _array_names(node: Any) -> list[str]:
+    paths = jax.tree.leaves_with_path(node)
+    return [name for path, name in paths if path[-1] == jax.tree_util.DictKey("array")]
 
 
 def write(path: FilePath, obj: Any, **notes: Any) -> None:
@@ -73,7 +89,8 @@ def write(path: FilePath, obj: Any, **notes: Any) -> None:
     arrays: Arrays = {}
     node = _describe(obj, "", arrays)
     try:
-        _built.eval_shape(json.dumps(node), user_classes(), arrays)
+        if isinstance(obj, Pytree):
+            _restored(node, arrays, _built.eval_shape)
     except _MALFORMED as error:
         raise ValueError(
             f"cannot save this {node['class']}, which would not load: {error}"
@@ -85,23 +102,38 @@ def read(path: FilePath) -> tuple[Any, dict[str, Any]]:
     """`load`, and the header."""
     header, arrays = archive.read(path)
     try:
-        held = {k: cast(x, jax.dtypes.canonicalize_dtype(x.dtype)) for k, x in arrays.items()}
-        obj = _built(json.dumps(header["object"]), user_classes(), held)
+        node = header["object"]
+        if not isinstance(node, dict) or "class" not in node:
+            raise ValueError("it describes no object")
+        obj = _restored(node, arrays, _built)
     except UnknownError as error:
         raise ValueError(f"{path} holds {error}") from None
     except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged: {cause}") from error
-    if any(x.dtype == np.float64 and held[k].dtype != x.dtype for k, x in arrays.items()):
+    narrow = jax.dtypes.canonicalize_dtype(np.float64) != np.float64
+    if narrow and any(x.dtype == np.float64 for x in arrays.values()):
         warn(f"{path} holds float64, which was rounded to float32; to keep it, use jax_enable_x64")
     return obj, header
 
 
 def save(path: FilePath, obj: Any) -> None:
-    """Store a distribution or a model, or a batch of them, in one `.npz` file named `path`.
+    """Store a distribution, a model, a batch of them or a `KeyedModel` in one `.npz` file.
 
     The write is atomic: if it fails or is killed, a file that was at `path` stays whole. Later
     releases will read the file, which is not true of a pickle.
+
+    The manual's page "Saving and loading" has the format.
+
+    Args:
+        path: The file to write or replace, in a folder that exists.
+        obj: What to store. A class of your own needs `extend.register`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pj.save(f"{folder}/prior.npz", pj.Beta(2.0, 18.0))
+    ...     pj.load(f"{folder}/prior.npz")
+    Beta(alpha=2., beta=18.)
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes (path, obj), but the path is a {type(path).__name__}")
@@ -109,10 +141,22 @@ def save(path: FilePath, obj: Any) -> None:
 
 
 def load(path: FilePath) -> Any:
-    """The object that `save` stored, or the model in a checkpoint of `stream`.
+    """Read what `save` stored, or the model in a checkpoint of `stream`.
 
     Nothing is unpickled, or imported for the file. A truncated, foreign or newer file raises
-    `ValueError`, and so does a class that `extend.register` has not been given. A
-    float64 file warns unless `jax_enable_x64` is on.
+    `ValueError`, and so does a class that `extend.register` has not been given. A float64 file
+    warns unless `jax_enable_x64` is on. The manual's page "Saving and loading" has the format.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The distribution, model or table, on the default device.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pj.save(f"{folder}/coin.npz", pj.BernoulliModel(pj.Beta(1.0, 1.0)).update([1, 0]))
+    ...     pj.load(f"{folder}/coin.npz").update([1]).posterior()
+    Beta(alpha=3., beta=2.)
     """
     return read(path)[0]

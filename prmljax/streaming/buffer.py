@@ -1,20 +1,48 @@
 """Repack chunks of any lengths into full blocks, and fold those into a model."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from prmljax.conjugate.model import ConjugateModel, accumulator_for, plus_groups, with_room
+from prmljax.conjugate.growth import with_room
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.updates import accumulator_for, plus_groups, read_table
 from prmljax.core.batched import dtype_of
 from prmljax.data.accumulator import Accumulator
-from prmljax.data.inputs import common_shape
+from prmljax.data.inputs import common_shape, is_traced
 from prmljax.data.pytree import replace
 from prmljax.data.rounding import is_rounded
 from prmljax.data.table import Table
+from prmljax.data.verification import verify_rows
 from prmljax.numerics.reductions.padding import Placement, aligned
+from prmljax.streaming.checkpoint import Position
 
 _SAMPLED = 2**18  # numbers that are kept, to tell whether the cast has lost a block's spread
+
+
+def read_chunk(model: ConjugateModel, chunk: Mapping[str, Any]) -> Table:
+    """Its rows are checked here, as on the device they will be mixed with others."""
+    if not isinstance(chunk, Mapping):
+        raise TypeError(
+            "a chunk must be a dict of `update`'s arguments, such as {'x': values}, "
+            f"but is a {type(chunk).__name__}"
+        )
+    if is_traced(list(chunk.values())):
+        raise TypeError("a chunk cannot be traced or span hosts; for those, use `update`")
+    call = inspect.signature(model.update).bind(**chunk)
+    call.apply_defaults()
+    given: dict[str, Any] = {
+        k: np.asarray(x) if isinstance(x, Array) else x for k, x in call.arguments.items()
+    }
+    columns = model._columns(given)
+    options = {k: given[k] for k in ("weights", "groups", "num_groups", "missing")}
+    table = read_table(model, columns, **options)
+    verify_rows(table)
+    return table
 
 
 def _spread(table: Table) -> Table:
@@ -52,6 +80,12 @@ class RowBuffer:
         self.filled = self.blocks = self.chunk = 0
         self.sample: Table | None = None
         self.running: tuple[Any, int] = True, 0
+
+    def read(self, chunk: Mapping[str, Any]) -> Table:
+        return read_chunk(self.model, chunk)
+
+    def after(self, position: Position, table: Table) -> Position:
+        return position.after(table)
 
     def add(self, table: Table, chunk: int) -> None:
         """Take good rows that are on the host. Their arrays are not needed afterwards."""
@@ -95,7 +129,9 @@ class RowBuffer:
     def _keep_sample(self, table: Table) -> None:
         """From the longest chunk of blocks 1, 2, 4 and so on, since the check stalls the device."""
         count = min(len(table), max(8, _SAMPLED // table.width))
-        due = (self.blocks + 1).bit_count() == 1 and is_rounded(table)
+        measured = (x for i, x in enumerate(table.columns) if i == 0 or x.ndim > len(table.lead))
+        rounded = any(is_rounded(replace(table, columns=(x,))) for x in measured)
+        due = (self.blocks + 1).bit_count() == 1 and rounded
         if due and (self.sample is None or count > len(self.sample)):
             self.sample = table.map(lambda x: np.array(x[:count]))
 

@@ -1,5 +1,6 @@
 """A saved model, and how far into its stream it has got."""
 
+import itertools
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from prmljax.conjugate.model import ConjugateModel, statistics_in, with_data_of
+from prmljax.conjugate.growth import with_data_of
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.updates import statistics_in
 from prmljax.data.table import Table
 from prmljax.storage import archive, objects
 from prmljax.storage.archive import FilePath
@@ -59,14 +62,22 @@ def _total_count(model: ConjugateModel) -> float:
 class Checkpoint:
     """The file for a stream that started from `model`."""
 
-    def __init__(self, path: FilePath, model: ConjugateModel) -> None:
+    def __init__(self, path: FilePath, model: Any) -> None:
         self.path, self.model = path, model
         self.start: dict[str, Any] = {
-            "start_count": _total_count(model),
-            "start_sums": _sums(model),
+            "start_count": _total_count(self._members(model)),
+            "start_sums": _sums(self._members(model)),
         }
 
-    def write(self, model: ConjugateModel, position: Position) -> None:
+    @staticmethod
+    def _members(model: Any) -> ConjugateModel:
+        return model
+
+    def _resumed(self, saved: Any) -> Any:
+        """The file's data, under the prior of the model that was given."""
+        return with_data_of(saved, self.model)
+
+    def write(self, model: Any, position: Position) -> None:
         note = position._asdict() | self.start
         objects.write(self.path, model, stream=note)
 
@@ -79,7 +90,7 @@ class Checkpoint:
             if position.chunks:
                 self._require_same_start(saved, **start)
                 self.start = start
-                return with_data_of(saved, self.model), position
+                return self._resumed(saved), position
         self.write(self.model, Position())  # so that a path that is unusable fails before any work
         return self.model, Position()
 
@@ -96,16 +107,20 @@ class Checkpoint:
                 f"{self.path} is a saved {type(saved).__name__}, not a checkpoint of a stream"
             ) from None
 
+    def _require_same_class(self, saved: Any, model: Any) -> None:
+        if type(saved) is not type(model):
+            kinds = f"a {type(saved).__name__}, not a {type(model).__name__}"
+            raise ValueError(f"the checkpoint {self.path} holds {kinds}{AFRESH}")
+
     def _require_same_start(self, saved: Any, start_count: float, start_sums: Any) -> None:
         """The model must be the one that the stream started from, or the file's own."""
-        model, file = self.model, f"the checkpoint {self.path}"
-        if type(saved) is not type(model):
-            raise ValueError(
-                f"{file} holds a {type(saved).__name__}, not a {type(model).__name__}{AFRESH}"
-            )
+        file = f"the checkpoint {self.path}"
+        self._require_same_class(saved, self.model)
+        saved, model = self._members(saved), self._members(self.model)
+        self._require_same_class(saved, model)
         ours, theirs = model.batch_shape, saved.batch_shape
-        pairs = zip(ours[-2::-1], theirs[-2::-1], strict=False)
-        fits = len(ours) <= len(theirs) and all(a in (1, b) for a, b in pairs)
+        axes = zip(ours[-2::-1], theirs[-2::-1], strict=False)
+        fits = len(ours) <= len(theirs) and all(a in (1, b) for a, b in axes)
         fits &= ours[-1:] <= theirs[-1:]  # the stream may have grown it
         if saved._dim != model._dim or not fits:
             raise ValueError(
@@ -119,5 +134,7 @@ class Checkpoint:
                 f"model has {count:g}. To resume, pass the model that it started from{AFRESH}"
             )
         known = [sums if start_sums is None else start_sums, _sums(saved)]
-        if count and not np.isclose(known, sums, 1e-5, 0).all(1).any():
+        # The stream may have added a statistic, as censored rows do.
+        pairs = (np.transpose([*itertools.zip_longest(x, sums, fillvalue=0)]) for x in known)
+        if count and not any(np.allclose(a, b, 1e-5, 0) for a, b in pairs):
             raise ValueError(f"{file} is of a stream whose model started with other data{AFRESH}")

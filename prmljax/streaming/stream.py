@@ -1,25 +1,20 @@
 """Fold a table that is larger than memory into a model, a chunk at a time."""
 
-import inspect
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
-from jax import Array
-
-from prmljax.conjugate.model import ConjugateModel, read_table
+from prmljax.conjugate.model import ConjugateModel
 from prmljax.data.inputs import is_traced, require_concrete, spans_hosts
-from prmljax.data.table import Table
-from prmljax.data.verification import verify_rows
 from prmljax.storage.archive import FilePath
 from prmljax.streaming.buffer import RowBuffer
 from prmljax.streaming.checkpoint import AFRESH, Checkpoint, Position
+from prmljax.streaming.frames import FrameBuffer, TableCheckpoint
+from prmljax.tables.keyed import KeyedModel
 
-M = TypeVar("M", bound=ConjugateModel)
-Chunk = Mapping[str, Any]
+M = TypeVar("M", bound=ConjugateModel | KeyedModel)
 
 
 @contextmanager
@@ -31,30 +26,12 @@ def _naming(number: int) -> Iterator[None]:
         raise kind(f"chunk {number}: {error}") from error
 
 
-def _read(model: ConjugateModel, chunk: Chunk) -> Table:
-    if not isinstance(chunk, Mapping):
-        raise TypeError(
-            "a chunk must be a dict of `update`'s arguments, such as {'x': values}, "
-            f"but is a {type(chunk).__name__}"
-        )
-    if is_traced(list(chunk.values())):
-        raise TypeError("a chunk cannot be traced or span hosts; for those, use `update`")
-    call = inspect.signature(model.update).bind(**chunk)
-    call.apply_defaults()
-    given: dict[str, Any] = {
-        k: np.asarray(x) if isinstance(x, Array) else x for k, x in call.arguments.items()
-    }
-    columns = model._columns(given)
-    options = {k: given[k] for k in ("weights", "groups", "num_groups", "missing")}
-    return read_table(model, columns, **options)
-
-
-def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar: Any) -> Position:
+def _skip(buffer: Any, chunks: Iterator, covered: Position, bar: Any) -> Position:
     """Pass over the chunks that a checkpoint covers, if they are the same ones."""
     seen = Position()
     for chunk in itertools.islice(chunks, covered.chunks):
         with _naming(seen.chunks):
-            seen = seen.after(_read(model, chunk))
+            seen = buffer.after(seen, buffer.read(chunk))
         bar.set_postfix_str(f"skipping chunk {seen.chunks} of {covered.chunks}", refresh=False)
         bar.update(0)
     if not covered.covers(seen):
@@ -71,11 +48,12 @@ def _skip(model: ConjugateModel, chunks: Iterator[Chunk], covered: Position, bar
 
 def stream(
     model: M,
-    chunks: Iterable[Chunk],
+    chunks: Iterable[Any],
     *,
     progress: bool = True,
     checkpoint: FilePath | None = None,
     every: int = 100,
+    **arguments: Any,
 ) -> M:
     """`model.update(**chunk)` for each chunk in turn, in constant memory.
 
@@ -83,20 +61,33 @@ def stream(
     compiling, and the next block is read while one is being summed. A bad chunk raises with its
     number and row, both from 0.
 
+    The manual's page "Scale" has the rules for checkpoints.
+
     Args:
-        model: A conjugate model.
-        chunks: Any iterable of dicts of `update`'s arguments.
+        model: A conjugate model, or a `KeyedModel`.
+        chunks: Any iterable of dicts of `update`'s arguments; for a `KeyedModel`, of frames.
         progress: Show the rows so far, and the rows per second.
         checkpoint: A file to keep the model in. If it exists, the stream resumes from it: give
             the same `model` and the same `chunks`, and those that it covers are skipped.
         every: The number of chunks between checkpoints. One is also written at the end.
+        **arguments: For a `KeyedModel`, those of its `update`, such as `x="clicked"`.
+
+    Returns:
+        The model or the table after the last chunk.
 
     >>> chunks = ({"x": [1, 0, 1][:size]} for size in (3, 1, 2))
     >>> pj.stream(pj.BernoulliModel(pj.Beta(1.0, 1.0)), chunks, progress=False).posterior()
     Beta(alpha=5., beta=3.)
     """
-    if not isinstance(model, ConjugateModel):
+    keyed = isinstance(model, KeyedModel)
+    if not keyed and not isinstance(model, ConjugateModel):
         raise TypeError(f"stream needs a conjugate model, not a {type(model).__name__}")
+    if arguments and not keyed:
+        raise TypeError(
+            f"stream takes {min(arguments)}= for a KeyedModel only; put it in the chunks"
+        )
+    if keyed and (isinstance(chunks, Mapping) or hasattr(chunks, "columns")):
+        raise TypeError("chunks must be an iterable of frames; for one frame, use `update`")
     if is_traced(model) and not spans_hosts(model):
         raise TypeError("stream cannot be traced; under jit or grad, use `update`")
     require_concrete("stream into", model)
@@ -107,19 +98,20 @@ def stream(
 
     from tqdm import tqdm
 
-    chunks, file = iter(chunks), None if checkpoint is None else Checkpoint(checkpoint, model)
-    model, written = file.resume() if file else (model, Position())
-    buffer, position = RowBuffer(model), written
+    chunks, kind = iter(chunks), TableCheckpoint if keyed else Checkpoint
+    file = None if checkpoint is None else kind(checkpoint, model)
+    start, written = file.resume() if file else (model, Position())
+    buffer: Any = FrameBuffer(start, arguments) if keyed else RowBuffer(start)
+    position = written
     with tqdm(initial=position.rows, unit="row", unit_scale=True, disable=not progress) as bar:
         if position.chunks:
-            position = written = _skip(model, chunks, position, bar)
+            position = written = _skip(buffer, chunks, position, bar)
         for chunk in chunks:
             with _naming(position.chunks):
-                table = _read(buffer.model, chunk)
-                verify_rows(table)  # on the device, its rows will be mixed with others
-            buffer.add(table, position.chunks)
-            position = position.after(table) if file else Position(position.chunks + 1)
-            bar.update(len(table))
+                rows = buffer.read(chunk)
+            buffer.add(rows, position.chunks)
+            position = buffer.after(position, rows) if file else Position(position.chunks + 1)
+            bar.update(len(rows))
             if file and position.chunks % every == 0:
                 file.write(buffer.flushed(), written := position)
         result = buffer.flushed()

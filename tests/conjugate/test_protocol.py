@@ -29,6 +29,7 @@ def assert_same(*models):
 
 
 @each(MODELS)
+@pytest.mark.sweep
 def test_the_checks_that_users_run(case):
     extend.check_model(case.make(), **case.rows())
 
@@ -107,10 +108,11 @@ def test_no_rows_give_the_prior(case):
     assert_same(empty, empty.update(**rows), empty.update(**{name: [] for name in rows}))
     assert empty.update(**rows, groups=[], num_groups=4).batch_shape == (4,)
     assert empty.log_evidence() == empty.count == 0
-    assert np.isnan(jax.tree.leaves(empty.mle().mean)).all()
+    fitted = empty.mle()
+    assert np.isnan(fitted.offset if "features" in rows else jax.tree.leaves(fitted.mean)).all()
 
 
-@each(MODELS)
+@each(MODELS, lambda case: "features" not in case.rows())
 def test_the_mle_is_the_limit_of_the_predictive(case):
     rows = case.rows()
     heavy = case.make().update(**rows, weights=WEIGHTS * 1e7)
@@ -152,6 +154,7 @@ def corrupted(case, value):
 
 
 @each(MODELS)
+@pytest.mark.sweep
 def test_skipped_rows_have_no_effect(case):
     keep, empty = np.arange(ROWS) != 4, case.make()
     want = empty.update(**case.rows(), weights=keep * 1.0, **GROUPED)
@@ -189,6 +192,7 @@ def test_a_bad_row_raises_or_spoils_its_group(case):
 
 
 @each(MODELS)
+@pytest.mark.sweep
 def test_derivatives_match_differences(case, x64):
     rows, rng = case.rows(), np.random.default_rng(0)
     push, drift = rng.normal(size=ROWS), rng.uniform(size=rows["x"].shape)

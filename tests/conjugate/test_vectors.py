@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import prmljax as pj
+from prmljax.numerics import platforms
 from tests.oracle import exactly, lbeta, lg, ln
 from tests.registry.arrays import log_b, matrix
 from tests.tracing import equations
@@ -55,15 +56,27 @@ def test_a_class_is_counted_past_the_last_exact_integer():
         (lambda: pj.MultivariateNormalModel.noninformative(8), (8,), True),
     ],
 )
-def test_no_array_has_64_numbers_for_each_row(make, event, derivative):
-    rows = 10**7
+@pytest.mark.parametrize(("strategy", "rows"), [(platforms.CPU, 10**7), (platforms.GPU, 10**8)])
+def test_no_array_has_64_numbers_for_each_row(make, event, derivative, strategy, rows):
+    """The rows are enough to fill several of the platform's blocks."""
 
     def run(x, ids):
         return jax.tree.leaves(make().update(x, groups=ids, num_groups=100).mle())[0].sum()
 
     shapes = jax.ShapeDtypeStruct((rows, *event), jnp.float32), jax.ShapeDtypeStruct((rows,), "i4")
-    traced = jax.make_jaxpr(jax.grad(run) if derivative else run)(*shapes)
+    with platforms.using(strategy):
+        traced = jax.make_jaxpr(jax.grad(run) if derivative else run)(*shapes)
     assert max(out.aval.size for e in equations(traced.jaxpr) for out in e.outvars) < 10 * rows
+
+
+@pytest.mark.parametrize("weight", [None, 3, 1e6])
+@pytest.mark.parametrize("rows", [7, 13, 300])
+def test_a_mean_between_two_floats_leaves_the_scatter_right(rows, weight):
+    x = 1e6 + np.random.default_rng(0).integers(-9, 10, (rows, 2))
+    model = pj.MultivariateNormalModel.noninformative(2).update(x, weights=weight)
+    np.testing.assert_allclose(model.mle().covariance, np.cov(x.T, bias=True), atol=3e-5)
+    columns = pj.NormalModel.noninformative().update(x, weights=weight)
+    np.testing.assert_allclose(columns.mle().variance, x.var(0), 1e-6)
 
 
 @pytest.mark.logic

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pytest
 
 import prmljax as pj
-from prmljax.data import accumulator
 from prmljax.data.inputs import as_array
 
 pytestmark = pytest.mark.logic
@@ -125,8 +124,8 @@ def test_text_in_a_frame_is_named():
             as_array("x", frame({"n": [1, 2], "s": ["a", "b"]}))
 
 
-def test_an_update_makes_no_copy_of_its_table(monkeypatch):
-    monkeypatch.setattr(accumulator, "_NUMBERS", 2**16)
+def test_an_update_makes_no_copy_of_its_table(resize):
+    resize(table_block=2**16)
     rng = np.random.default_rng(0)
     x, ids = rng.normal(size=2**22), rng.integers(100, size=2**22)
     ids[0] = 100  # a group of one row, which is looked at for a loss of spread

@@ -30,6 +30,7 @@ def test_over_the_whole_range(case, dtype):
         k: v if k in case.fixed else (v.T + step * (far[k] - v).T).T.astype(dtype)
         for k, v in params.items()
     }
+    near = case.placed(near)
 
     # The draws only say where to look, and optimising a sampler takes seconds.
     draw = jax.jit(lambda d: d.sample(jax.random.key(0)), compiler_options=QUICK_OPTIONS)
@@ -103,6 +104,7 @@ def test_moments_are_those_of_the_density(case):
 
 @pytest.mark.logic
 @each(FAMILIES, lambda case: "mode" not in case.lacks)
+@pytest.mark.sweep
 def test_no_draw_is_more_probable_than_the_mode(case):
     d = case.make()
     assert (d.log_prob(case.draws()).max(0) <= d.log_prob(d.mode) + 1e-5).all()

@@ -38,7 +38,8 @@ def test_draws_have_the_moments_of_the_distribution(case):
 
 
 @pytest.mark.logic
-@each(FAMILIES, lambda case: not case.discrete)
+@each(FAMILIES, lambda case: not case.discrete and not case.moving)
+@pytest.mark.sweep
 def test_pathwise_gradients_are_unbiased(case):
     """d/dt E[f(x)] by the draws' own derivative, against the score function."""
 
@@ -47,7 +48,7 @@ def test_pathwise_gradients_are_unbiased(case):
 
     def at(t):
         held = {k: v for k, v in case.params.items() if k == "weights"}  # not reparameterised
-        return case.cls(**between(case.params, case.others, t) | held)
+        return case.cls(**case.placed(between(case.params, case.others, t)) | held)
 
     @jax.jit
     def both(t):
@@ -61,11 +62,28 @@ def test_pathwise_gradients_are_unbiased(case):
     assert_mean(pathwise - by_score, 0)
 
 
+@pytest.mark.logic
+@each(FAMILIES, lambda case: case.moving)
+def test_pathwise_gradients_where_the_support_moves(case):
+    """The score function misses the ends, so the reference is a difference of moments."""
+
+    def at(t):
+        return case.cls(**between(case.params, case.others, t))
+
+    zero, h = jnp.float32(0), 2e-3
+    x, change = jax.jvp(lambda t: at(t).sample(KEY, DRAWS), (zero,), (zero + 1,))
+    up, down = at(h), at(-h)
+    assert_mean(change, (up.mean - down.mean) / (2 * h))
+    assert_mean(2 * (x - at(0).mean[None]) * change, (up.variance - down.variance) / (2 * h))
+
+
 FITS = [
     (pj.Normal, (3, 2), stats.norm(3, 2)),
     (pj.StudentT, (0.5,), stats.t(0.5)),
     (pj.StudentT, (np.inf,), stats.norm()),
     *((pj.Gamma, (a, 2), stats.gamma(a, scale=0.5)) for a in (0.15, 0.99, 1, 7, 1e4, 1e8)),
+    (pj.Uniform, (-1, 2), stats.uniform(-1, 3)),
+    *((pj.Geometric, (p,), stats.geom(p, -1)) for p in (1e-5, 0.4, 0.999)),
     (pj.Exponential, (2,), stats.expon(scale=0.5)),
     (pj.Lomax, (0.7, 2), stats.lomax(0.7, scale=2)),
     *((pj.VonMises, (0, k), stats.vonmises(k)) for k in (1e-6, 0.5, 30)),

@@ -12,10 +12,10 @@ from tests.tracing import assert_derivatives, assert_plain_float32, between, ble
 every_family = each(FAMILIES, lambda case: issubclass(case.kind, pj.ExponentialFamily))
 
 
-def test_all_nineteen_are_in_the_registry():
+def test_all_are_in_the_registry():
     public = {getattr(pj, name) for name in pj.__all__} - {pj.ExponentialFamily}
     families = {c for c in public if isinstance(c, type) and issubclass(c, pj.ExponentialFamily)}
-    assert len(families) == 19
+    assert len(families) == 23
     assert families <= {case.cls for case in FAMILIES}
 
 
@@ -41,6 +41,7 @@ def test_both_maps_come_back(case):
 
 @pytest.mark.logic
 @every_family
+@pytest.mark.sweep
 def test_the_inverse_mean_map_differentiates(case, x64):
     d = case.make()
     start, end = d.mean_params, case.cls(**case.others).mean_params
@@ -51,6 +52,7 @@ def test_the_inverse_mean_map_differentiates(case, x64):
 
 @pytest.mark.logic
 @every_family
+@pytest.mark.sweep
 def test_the_fisher_information_is_the_curvature_of_kl(case, x64):
     d, step = case.make(), 1e-5
     end = case.cls(**case.others).natural_params

@@ -69,7 +69,8 @@ def test_a_weighted_fit_is_the_maximum(case):
     d = case.cls.fit(x, weights=weights, **known)
     assert d.batch_shape == (3,)
     assert (likelihood(d, x, weights) > likelihood(truth, x, weights) - 1e-3).all()
-    assert_no_neighbour_is_better(d, x, weights, kinked=case.kinked)
+    if not case.moving:  # or a neighbour's support misses some rows
+        assert_no_neighbour_is_better(d, x, weights, kinked=case.kinked)
     with compilations() as seen:
         case.cls.fit(x, weights=2 * weights, **known)
     assert not seen
@@ -126,6 +127,7 @@ def test_groups_and_missing_rows_equal_the_batch(case):
 
 @pytest.mark.logic
 @each(FAMILIES, lambda c: c.name in ("Gamma", "VonMises", "StudentT", "Lomax", "BetaBinomial"))
+@pytest.mark.sweep
 def test_derivatives_in_the_data_and_the_weights(case, x64):
     _, x, known = drawn(case)
     x, known = x[:, 0], member(known, 0)

@@ -48,11 +48,13 @@ def arguments(case):
 
 
 @each(FAMILIES)
+@pytest.mark.sweep
 def test_the_checks_that_users_run(case):
     extend.check_family(case.make())
 
 
 @each(FAMILIES)
+@pytest.mark.sweep
 def test_jit_and_vmap_agree_with_the_batch(case):
     def one(params, x, others):
         d = case.cls(**params)
@@ -93,7 +95,8 @@ def test_is_a_scan_carry_and_pickles(case):
 def test_keywords_are_attributes(case):
     d = case.make()
     for name, value in case.params.items():
-        owner = d if hasattr(d, name) else getattr(d, "base", None) or d.components
+        parts = (getattr(d, part, None) for part in ("base", "bijector", "components"))
+        owner = next(x for x in (d, *parts) if hasattr(x, name))
         np.testing.assert_allclose(getattr(owner, name), value, rtol=1e-5, atol=1e-6)
 
 
@@ -146,11 +149,12 @@ def test_compilations_are_noticed():
 
 
 @each(FAMILIES)
+@pytest.mark.sweep
 def test_derivatives_match_differences(case, x64):
     def at(t):
-        d = case.cls(**between(case.params, case.others, t))
+        d = case.cls(**case.placed(between(case.params, case.others, t)))
         x = case.x if case.discrete else between(case.x, member(case.x, [2, 0, 1]), t)
-        return d, x
+        return d, case.placed(x)
 
     def log_prob(t):
         d, x = at(t)
@@ -181,6 +185,7 @@ def test_a_concrete_bad_parameter_raises(case):
 
 
 @each(FAMILIES)
+@pytest.mark.sweep
 def test_a_traced_bad_parameter_gives_nan_for_its_member_alone(case):
     build = jax.jit(lambda params: case.cls(**params))
     slope = jax.jit(jax.grad(lambda params: case.cls(**params).log_prob(case.x).sum()))

@@ -115,6 +115,13 @@ def test_initial_starts_a_fit_where_the_origin_cannot():
     np.testing.assert_allclose(np.c_[d.loc, d.scale], want, rtol=0, atol=2e-3)
 
 
+def test_a_summary_that_was_left_out_is_not_said_to_have_no_formula():
+    with pytest.raises(NotImplementedError, match="Gumbel does not define its mean"):
+        Gumbel(0, 1).mean  # noqa: B018
+    with pytest.raises(NotImplementedError, match="Binomial has no closed form for its entropy"):
+        pj.Binomial(3, 0.5).entropy()
+
+
 def test_constant_data_have_no_fit():
     with pytest.warns(UserWarning, match="no finite maximum"):
         assert np.isnan(Gumbel.fit(np.full(500, 3.0, "f4")).scale)
@@ -292,7 +299,7 @@ class Whole(Gumbel):
         (lambda: extend.register(Gumbel), TypeError, "takes a name"),
         (lambda: extend.register("tests.dict")(dict), TypeError, "not a distribution or a model"),
         (lambda: extend.parameter("positive"), TypeError, "one of pj.constraints"),
-        (lambda: pj.save("unwritten", Gumbel(0, 1)), TypeError, "needs `extend.register`"),
+        (lambda: pj.save("unwritten", Gumbel(0, 1)), TypeError, "use `extend.register`"),
         (lambda: Loose(0, 1, jnp.ones(3)), TypeError, "the field table of Loose"),
         (lambda: Whole.fit([1.0, 2]), TypeError, "needs sides"),
         (lambda: Gumbel.fit([1.0, 2], shape=1), TypeError, "no parameter 'shape' to fix"),

@@ -26,6 +26,10 @@ class Problem(NamedTuple):
     bounds: list
     limit: float
     """The best value at a limit of the family."""
+    model: object = None
+    """For a prior, the model that it is learned from."""
+    point: object = None
+    """Takes such a prior to the coordinates of `log_likelihood`."""
 
 
 def rising(a, k):
@@ -58,9 +62,13 @@ def chances(rng, kind, count, classes):
     return p
 
 
-def compound(rng, kind, classes, fit):
+def class_counts(rng, kind, classes):
     n = sizes(rng, kind)
-    x = rng.multinomial(n.astype(int), chances(rng, kind, len(n), classes)).astype(float)
+    return rng.multinomial(n.astype(int), chances(rng, kind, len(n), classes)).astype(float), n
+
+
+def compound(x, n, fit):
+    classes = x.shape[1]
 
     def log_likelihood(t):
         a = np.exp(t)
@@ -76,17 +84,20 @@ def compound(rng, kind, classes, fit):
     return Problem(lambda: np.log(fit(x, n)), log_likelihood, starts, [(-25, 20)] * classes, limit)
 
 
-def learned(model, *names):
-    result = pj.empirical_bayes(model)
-    return np.array([getattr(result.value, name) for name in names], float)
+def learned(problem, model, point):
+    return problem._replace(
+        fit=lambda: point(pj.empirical_bayes(model).value), model=model, point=point
+    )
+
+
+def logs_of(*names):
+    return lambda prior: np.log(np.array([getattr(prior, name) for name in names], float))
 
 
 def binomial_prior(rng, kind):
-    def fit(x, n):
-        model = pj.BinomialModel.noninformative().update(x[None, :, 0], total_count=n[None])
-        return learned(model, "alpha", "beta")
-
-    return compound(rng, kind, 2, fit)
+    x, n = class_counts(rng, kind, 2)
+    model = pj.BinomialModel.noninformative().update(x[None, :, 0], total_count=n[None])
+    return learned(compound(x, n, None), model, logs_of("alpha", "beta"))
 
 
 def beta_binomial(rng, kind):
@@ -94,14 +105,14 @@ def beta_binomial(rng, kind):
         d = pj.BetaBinomial.fit(x[:, 0], total_count=n)
         return np.array([d.alpha, d.beta], float)[:, 0]
 
-    return compound(rng, kind, 2, fit)
+    return compound(*class_counts(rng, kind, 2), fit)
 
 
 def dirichlet_multinomial(rng, kind):
     def fit(x, n):
         return np.asarray(pj.DirichletMultinomial.fit(x).concentration, float)
 
-    return compound(rng, kind, 3, fit)
+    return compound(*class_counts(rng, kind, 3), fit)
 
 
 def gamma_poisson(k, n, fit):
@@ -120,7 +131,7 @@ def poisson_prior(rng, kind):
     n = sizes(rng, kind)
     k = rng.poisson(n * chances(rng, kind, len(n), 2)[:, 0]).astype(float)
     model = pj.PoissonModel.noninformative().update(k[None], exposure=n[None])
-    return gamma_poisson(k, n, lambda: learned(model, "concentration", "rate"))
+    return learned(gamma_poisson(k, n, None), model, logs_of("concentration", "rate"))
 
 
 def negative_binomial(rng, kind):
@@ -148,15 +159,11 @@ def normal_prior(rng, kind):
         variance = noise**2 + np.exp(2 * t[1])
         return -((y - t[0]) ** 2 / variance + np.log(variance)).sum() / 2
 
-    def fit():
-        loc, scale = learned(model, "loc", "scale")
-        return [loc, np.log(scale)]
-
     pooled = np.average(y, weights=noise**-2)
     starts = list(product((pooled, y.mean()), range(-9, 4, 2)))
-    return Problem(
-        fit, log_likelihood, starts, [(None, None), (-20, 10)], log_likelihood([pooled, -99])
-    )
+    bounds, limit = [(None, None), (-20, 10)], log_likelihood([pooled, -99])
+    problem = Problem(None, log_likelihood, starts, bounds, limit)
+    return learned(problem, model, lambda d: [float(d.loc), np.log(float(d.scale))])
 
 
 def contaminated(rng, kind, x):
@@ -246,18 +253,26 @@ def best_inside(problem):
     return best
 
 
+def problem_of(make, seed):
+    return make(np.random.default_rng([FITS.index(make), seed]), KINDS[seed % len(KINDS)])
+
+
 def outcome(make, seed):
-    """How a case ends, and how many nats the fit falls short."""
-    problem = make(np.random.default_rng([FITS.index(make), seed]), KINDS[seed % len(KINDS)])
+    problem = problem_of(make, seed)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         found = problem.fit()
+    return judged(problem, found, any(w.category is UserWarning for w in caught))
+
+
+def judged(problem, found, warned):
+    """How a case ends, and how many nats the fit falls short."""
     with np.errstate(all="ignore"):
         best = best_inside(problem)
         short = max(best, np.nan_to_num(problem.limit, posinf=-np.inf)) - problem.log_likelihood(
             found
         )
-    if any(w.category is UserWarning for w in caught):
+    if warned:
         return "false alarm" if best > problem.limit + CLEAR else "warned, at a limit", short
     return "best" if short <= SHORT else "silently short", short
 

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.logic
 GROUPS, ROWS = 300, 10
 
 
-@each(MODELS)
+@each(MODELS, lambda case: "features" not in case.rows())
+@pytest.mark.sweep
 def test_no_nearby_prior_has_more_evidence(case):
     """Each group's rows come from its own parameter, by way of the one-step predictives."""
     others = {name: 3 for name in case.rows() if name != "x"}
@@ -77,3 +78,18 @@ def test_members_that_do_not_differ_give_a_narrow_prior():
 def test_one_member_is_too_few():
     with pytest.raises(ValueError, match="needs two members with data, but there are 1"):
         pj.empirical_bayes(pj.BernoulliModel.noninformative().update([1], groups=[0], num_groups=5))
+
+
+def test_a_change_of_units_changes_only_the_jacobian_when_every_member_is_thin():
+    """No member's two rows give a covariance, so the start must come from several members."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(GROUPS, 2)) + rng.normal(size=(2, GROUPS, 2)) * rng.gamma(
+        3, 1 / 3, (GROUPS, 2)
+    )
+    units, vague = np.array([2.0**14, 2.0**-10]), pj.MultivariateNormalModel.noninformative(2)
+    plain, scaled = (pj.empirical_bayes(vague.update(x * u)) for u in (1, units))
+    assert plain.converged & scaled.converged
+    np.testing.assert_allclose(
+        scaled.loss - plain.loss, 2 * GROUPS * np.log(units).sum(), rtol=1e-5
+    )
+    np.testing.assert_allclose(scaled.value.df, plain.value.df, rtol=1e-3)

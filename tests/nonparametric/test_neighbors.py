@@ -7,11 +7,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
 import prmljax as pj
+from prmljax.numerics.reductions.kd_tree import candidates
 from tests.nonparametric.references import ball_volume, neighbors, normal
 from tests.tracing import assert_derivatives, blend
 
 DATA, QUERIES = normal(0, 9001, 6), normal(1, 400, 6)  # several tiles each way
 SMALL, FEW, LABELS = normal(2, 40, 2), normal(3, 30, 2), np.arange(40) % 7 % 3
+TRACED = jax.jit(pj.nearest_neighbors, static_argnums=2)
 
 
 def apart(x, gap):
@@ -39,11 +41,34 @@ HARD = {
 
 @pytest.mark.parametrize("kind", HARD)
 def test_exact(kind):
+    """Concrete arrays go through a k-d tree where that proves its candidates, and traced do not."""
     data, queries = HARD[kind](DATA), HARD[kind](QUERIES)
-    distances, indices = pj.nearest_neighbors(data, queries, 7)
     want = neighbors(data, queries, 7)
-    assert_array_equal(indices, want[1])
-    assert_allclose(distances, want[0], rtol=3e-7)
+    for search in pj.nearest_neighbors, TRACED:
+        distances, indices = search(data, queries, 7)
+        assert_array_equal(indices, want[1])
+        assert_allclose(distances, want[0], rtol=3e-7)
+
+
+@pytest.mark.logic
+def test_a_tree_serves_ordinary_and_rounded_data_but_not_many_copies():
+    assert candidates(DATA, QUERIES, 7).shape == (400, 9)
+    assert candidates(np.round(DATA[:, :3], 1), np.round(QUERIES[:, :3], 1), 7).shape == (400, 52)
+    assert candidates(np.ones_like(DATA), QUERIES, 7) is None
+
+
+@pytest.mark.logic
+def test_a_tree_changes_no_estimate():
+    labels, queries = np.arange(3000) % 7 % 3, QUERIES[:, :2].copy()
+    classifier = pj.KNNClassifier(DATA[:3000, :2], labels, 5)
+    found = neighbors(DATA[:3000, :2], queries, 5)
+    shares = (labels[found[1]][..., None] == np.arange(3)).mean(1)
+    assert_allclose(classifier.predict_proba(queries), shares, rtol=1e-6)
+    assert classifier.loo_error() == jax.jit(pj.KNNClassifier.loo_error)(classifier)
+    queries[:2, 0] = np.nan, np.inf
+    want = np.log(5 / 3000 / (np.pi * found[0][2:, -1] ** 2))
+    got = pj.KNNDensity(DATA[:3000, :2], 5).log_prob(queries)
+    assert_allclose(got, [np.nan, -np.inf, *want], atol=3e-6)
 
 
 @pytest.mark.logic

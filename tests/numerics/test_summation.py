@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import prmljax as pj
-from prmljax.data import accumulator
 
 pytestmark = pytest.mark.logic
 RNG = np.random.default_rng
@@ -59,8 +58,8 @@ def test_equal_terms_do_not_drift_among_many_groups(dtype):
     np.testing.assert_allclose(model.posterior().rate[0], want, rtol=np.finfo(dtype).eps)
 
 
-def test_blocks_of_a_table_add_up_and_errors_keep_their_row(monkeypatch):
-    monkeypatch.setattr(accumulator, "_NUMBERS", 256)
+def test_blocks_of_a_table_add_up_and_errors_keep_their_row(resize):
+    resize(table_block=256)
     x, ids = RNG(0).normal(1e3, 1, 1111).astype("f4"), RNG(1).integers(5, size=1111)
     model = pj.NormalModel.noninformative()
     found = model.update(x, groups=ids, num_groups=5)

@@ -6,7 +6,16 @@ import numpy as np
 import prmljax as pj
 from tests.oracle import lbeta, lg, ln, log_uniform, psi
 from tests.registry.row import Family
-from tests.registry.scalars import SHAPES, dirichlet_entropy, dirichlet_kl, expit
+from tests.registry.scalars import (
+    RATES,
+    SHAPES,
+    dirichlet_entropy,
+    dirichlet_kl,
+    expit,
+    gamma,
+    gamma_entropy,
+    gamma_kl,
+)
 
 
 def matrix(a):
@@ -98,6 +107,18 @@ def joint(power):
         return wishart_kl(power)(p, q) + (len(p["loc"]) * (ratio - 1 - ln(ratio)) + shift) / 2
 
     return {"log_prob": log_prob, "entropy": entropy, "kl": kl}
+
+
+def gram(factor):
+    return matrix(np.tril(factor) @ np.tril(factor).T)
+
+
+def normal_gamma_kl(p, q):
+    """The Gaussians' divergence is linear in the precision, so its mean can stand for it."""
+    mean = p["concentration"] / p["rate"]
+    given = ({"loc": d["loc"], "covariance": gram(d["scale_tril"]) / mean} for d in (p, q))
+    marginal = gamma_kl(p["concentration"], p["rate"], q["concentration"], q["rate"])
+    return marginal + gaussian_kl(*(d | {"covariance": d["covariance"].tolist()} for d in given))
 
 
 def multinomial(probs, x):
@@ -275,6 +296,33 @@ ARRAYS = [
         bad=JOINT_BAD,
         outside=[([0, np.inf], np.eye(2))],
         **joint(-1),
+    ),
+    Family(
+        pj.MultivariateNormalGamma,
+        {
+            "loc": LOCS,
+            "concentration": [6, 9, 20],
+            "rate": [4, 2, 9],
+            "scale_tril": np.linalg.cholesky(MATRICES),
+        },
+        (POINTS, [1.1, 5, 2]),
+        lambda loc, concentration, rate, scale_tril, x: (
+            gamma(concentration, rate, x[1]) + gaussian(loc, gram(scale_tril) / x[1], x[0])
+        ),
+        {
+            "concentration": (0.3, 1e8),
+            "loc": vectors(1e-4, 1e-2, 2),
+            "rate": RATES,
+            "scale_tril": lambda rng, size: np.linalg.cholesky(definite(2)(rng, size)),
+        },
+        bad={"loc": np.nan, "concentration": -1, "rate": 0, "scale_tril": INDEFINITE},
+        outside=[([0, 0], -1.0), ([np.inf, 0], 1.0)],
+        entropy=lambda loc, concentration, rate, scale_tril: (
+            gamma_entropy(concentration, rate)
+            + ln(mp.det(2 * mp.pi * mp.e * rate * gram(scale_tril))) / 2
+            - len(loc) * psi(concentration) / 2
+        ),
+        kl=normal_gamma_kl,
     ),
     Family(
         coins,

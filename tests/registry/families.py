@@ -3,9 +3,10 @@
 import pytest
 
 from tests.registry.arrays import ARRAYS
+from tests.registry.derived import DERIVED
 from tests.registry.scalars import SCALARS
 
-FAMILIES = SCALARS + ARRAYS
+FAMILIES = SCALARS + ARRAYS + DERIVED
 BY_CLASS = {case.cls: case for case in reversed(FAMILIES)}
 
 

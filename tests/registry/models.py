@@ -64,6 +64,11 @@ def poisson_rows(rng, size):
     return {"x": rng.poisson(2 * exposure), "exposure": exposure}
 
 
+def regression_rows(rng, size):
+    features = vector_rows(rng, size)["x"]
+    return {"x": features @ [0.5, -1] + rng.normal(2, 1, size), "features": features}
+
+
 MODELS = [
     Model(
         pj.BernoulliModel,
@@ -194,6 +199,22 @@ MODELS = [
             name=f"MultivariateNormalModel-{family.__name__}",
         )
         for family, power in [(pj.NormalWishart, 1), (pj.NormalInverseWishart, -1)]
+    ),
+    Model(
+        pj.LinearRegressionModel,
+        pj.MultivariateNormalGamma,
+        {
+            "loc": [1.0, 0.5, -0.25],
+            "concentration": 1.5,
+            "rate": 2.0,
+            "scale_tril": [[2, 0, 0], [0.5, 1, 0], [-0.25, 0.5, 1.5]],
+        },
+        regression_rows,
+        lambda theta, x, features: normal(
+            theta[0][0] + np.dot(theta[0][1:], features), 1 / mp.sqrt(theta[1]), x
+        ),
+        bad=[np.inf],
+        noninformative={"dim": 2},
     ),
 ]
 

@@ -34,6 +34,10 @@ class Family:
     circular: bool = False
     kinked: bool = False
     """Whether the likelihood has a corner at its maximum."""
+    moving: bool = False
+    """Whether the support depends on the parameters."""
+    spherical: bool = False
+    """Whether the values are unit vectors."""
     lacks: tuple = ()
     """Moments that the family does not have."""
     name: str = field(default="")
@@ -52,6 +56,14 @@ class Family:
     def others(self):
         """Each member's neighbour in the batch, with the fixed parameters kept."""
         return {k: v if k in self.fixed else np.roll(v, 1, 0) for k, v in self.params.items()}
+
+    def placed(self, tree):
+        """Parameters or values that were interpolated, with any unit vectors made so again."""
+
+        def unit(x):
+            return x / (x * x).sum(-1, keepdims=True) ** 0.5 if x.ndim == 2 else x
+
+        return jax.tree.map(unit, tree) if self.spherical else tree
 
     def extreme(self, rng, size, dtype):
         def draw(name, rule):

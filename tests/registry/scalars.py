@@ -12,6 +12,16 @@ def normal(loc, scale, x):
     return -(((x - loc) / scale) ** 2) / 2 - ln(scale) - ln(2 * mp.pi) / 2
 
 
+def normal_kl(p, q):
+    squares = p["scale"] ** 2 + (p["loc"] - q["loc"]) ** 2
+    return ln(q["scale"] / p["scale"]) + squares / (2 * q["scale"] ** 2) - 0.5
+
+
+def weibull_kl(k, a, m, b):
+    mean_log = ln(a) - mp.euler / k
+    return ln(k / a**k) - ln(m / b**m) + (k - m) * mean_log + (a / b) ** m * mp.gamma(m / k + 1) - 1
+
+
 def gamma(concentration, rate, x):
     return concentration * ln(rate) + (concentration - 1) * ln(x) - rate * x - lg(concentration)
 
@@ -70,11 +80,7 @@ SCALARS = [
         bad={"loc": np.inf, "scale": 0},
         outside=[np.inf],
         entropy=lambda loc, scale: ln(scale) + ln(2 * mp.pi * mp.e) / 2,
-        kl=lambda p, q: (
-            ln(q["scale"] / p["scale"])
-            + (p["scale"] ** 2 + (p["loc"] - q["loc"]) ** 2) / (2 * q["scale"] ** 2)
-            - 0.5
-        ),
+        kl=normal_kl,
     ),
     Family(
         pj.StudentT,
@@ -271,6 +277,34 @@ SCALARS = [
         bad={"concentration": 0, "scale": -1},
         outside=[-1],
         entropy=lambda concentration, scale: 1 + 1 / concentration + ln(scale / concentration),
+    ),
+    Family(
+        pj.Weibull,
+        {"concentration": [2.5, 0.9, 9], "scale": [4, 1.5, 20]},
+        [3.3, 0.2, 19.5],
+        lambda concentration, scale, x: (
+            ln(concentration / scale)
+            + (concentration - 1) * ln(x / scale)
+            - (x / scale) ** concentration
+        ),
+        {"concentration": SHAPES, "scale": RATES},
+        bad={"concentration": 0, "scale": -1},
+        outside=[-1, np.inf],
+        entropy=lambda concentration, scale: (
+            mp.euler * (1 - 1 / concentration) + ln(scale / concentration) + 1
+        ),
+        kl=lambda p, q: weibull_kl(p["concentration"], p["scale"], q["concentration"], q["scale"]),
+    ),
+    Family(
+        pj.LogNormal,
+        {"loc": [0.5, -2, 3], "scale": [0.5, 0.3, 0.1]},
+        [1.1, 0.2, 21],
+        lambda loc, scale, x: normal(loc, scale, ln(x)) - ln(x),
+        {"scale": (1e-2, 1e4), "loc": signed(1e-2, 1e4)},
+        bad={"loc": np.inf, "scale": 0},
+        outside=[-1, 0, np.inf],
+        entropy=lambda loc, scale: loc + ln(scale) + ln(2 * mp.pi * mp.e) / 2,
+        kl=normal_kl,
     ),
     Family(
         pj.VonMises,

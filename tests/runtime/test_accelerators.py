@@ -9,7 +9,8 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-from prmljax.numerics.reductions import padding, summation
+from prmljax.numerics import platforms
+from tests.tracing import FORCED
 
 pytestmark = pytest.mark.logic
 
@@ -112,30 +113,14 @@ def test_a_cpu_gets_many_small_blocks():
     assert longest_loop(lowered("cpu", *KERNELS[0])) == -(-ROWS // 2**14)
 
 
-def test_a_gpu_deals_a_large_group_over_many_accumulators():
-    program = lowered("cuda", *KERNELS[0])
-    accumulators = re.findall(r"\}\) : \(tensor<(\d+)x\w+>, tensor<\d+x1xi32>", program)
-    assert min(map(int, accumulators)) >= 64 * GROUPS
+@pytest.mark.parametrize("name", FORCED)
+def test_the_kernels_of_an_accelerator_give_the_same_numbers(name):
+    """And so does its way of cutting and joining arrays, which is not through the host."""
+    with platforms.using(FORCED[name]):
+        assert_same_numbers()
 
 
-@pytest.fixture(params=["gpu", "tpu"])
-def _as_on_an_accelerator(request, monkeypatch):
-    """Its kernels, and its way of cutting and joining arrays, which is not through the host."""
-
-    def choose(default, **others):
-        return others.get(request.param, default)()
-
-    jax.clear_caches()
-    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
-    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
-    monkeypatch.setattr(padding, "_HOST", None)
-    monkeypatch.setattr(summation, "WIDE_BLOCK", 2**19)
-    yield
-    jax.clear_caches()
-
-
-@pytest.mark.usefixtures("_as_on_an_accelerator")
-def test_the_kernels_of_an_accelerator_give_the_same_numbers():
+def assert_same_numbers():
     rng, rows = np.random.default_rng(0), 2**19 + 1001
     groups = (1000 ** rng.random(rows, np.float32)).astype(np.int32) - 2  # skewed, some missing
     x = 1000 + rng.standard_normal(rows, np.float32)

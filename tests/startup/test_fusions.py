@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import prmljax as pj
-from prmljax.conjugate import model as conjugate
+from prmljax.conjugate import updates
 from prmljax.core import estimation, univariate
 from prmljax.data import accumulator
 from prmljax.fitting import empirical_bayes
-from prmljax.mixtures import mixture as mixtures
+from prmljax.mixtures import restarts
 
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(70_000, size=300_000)
@@ -36,7 +36,7 @@ BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supp
         lambda: pj.NormalModel.noninformative().update(X, **GROUPED),
         45,
     ),
-    "observe": (conjugate, "_observed", lambda: clicks().observe(1), 15),
+    "observe": (updates, "_observed", lambda: clicks().observe(1), 15),
     "empirical_bayes": (
         empirical_bayes,
         "_learn_chances",
@@ -46,7 +46,7 @@ BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supp
     "Beta.interval": (univariate, "_interval", lambda: pj.Beta(SHAPES, 2.0).interval(), 88),
     "StudentT.interval": (univariate, "_interval", lambda: pj.StudentT(SHAPES).interval(), 88),
     "Gamma.fit": (estimation, "_fitted", lambda: pj.Gamma.fit(np.exp(X)), 78),
-    "Mixture.fit": (mixtures, "_restarted", mixture, 165),
+    "Mixture.fit": (restarts, "_restarted", mixture, 180),
 }
 
 

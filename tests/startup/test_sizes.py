@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import prmljax as pj
-from prmljax.numerics.reductions import members, padding
+from prmljax.numerics.reductions import padding
 from tests.registry.families import FAMILIES, each
 from tests.tracing import compilations
 
@@ -161,6 +161,7 @@ def test_two_thousand_sizes_leave_compilations_and_memory_bounded():
 
 
 @each(FAMILIES)
+@pytest.mark.sweep
 def test_a_key_gives_the_same_draws_eagerly_and_under_jit(case):
     d = case.make()
     calls = (d, ()), (d, (2, 3)), (d[0], (7,))
@@ -175,8 +176,8 @@ def test_many_draws_and_other_generators_agree_too(impl):
     np.testing.assert_allclose(d.sample(key), jax.jit(d.sample)(key), rtol=1e-4)
 
 
-def test_members_in_several_blocks_keep_their_places(monkeypatch):
-    monkeypatch.setattr(members, "_CPU_BLOCK", 64)
+def test_members_in_several_blocks_keep_their_places(resize):
+    resize(members=64)
     a, x = shapes((3, 1, 50)), shapes((2, 1), 1)
     np.testing.assert_allclose(pj.Gamma(a, 1.0).cdf(x), stats.gamma.cdf(x, a), 2e-5, 1e-30)
     np.testing.assert_allclose(pj.Gamma(a, 1.0).log_prob(x), stats.gamma.logpdf(x, a), 1e-5)

@@ -4,10 +4,12 @@ The files are what earlier releases wrote, so none is ever rewritten or removed.
 recipe, run `python -m tests.storage.stored`, which writes only the files that are missing.
 """
 
+import datetime as dt
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 
 import prmljax as pj
 
@@ -64,13 +66,25 @@ RECIPES = {
     "NormalWishart": lambda: pj.NormalWishart(VECTOR, 0.5, 3.5, MATRIX),
     "Poisson": lambda: pj.Poisson(SIZES),
     "StudentT": lambda: pj.StudentT([3.5, np.inf], VECTOR, 2.0),
+    "Transformed": lambda: pj.Transformed(
+        made("Normal"),
+        (b := pj.bijectors).Chain([b.Affine(1, -2), b.Sigmoid(), b.Tanh(), b.Softplus(), b.Exp()]),
+    ),
+    "Truncated": lambda: pj.Truncated(made("Normal"), -1, [2, 3]),
     "VonMises": lambda: pj.VonMises(VECTOR, SIZES),
     "Wishart": lambda: pj.Wishart(3.5, MATRIX),
     # Its count of 2**25 + 1 needs both of its parts.
     "BernoulliModel": lambda: pj.BernoulliModel(made("Beta")).update([1, 0], weights=[2**25, 1]),
+    "BernoulliModel-mixture": lambda: pj.BernoulliModel(
+        pj.Mixture([0.25, 0.75], made("Beta"))
+    ).update([1, 0, 1], groups=[0, 2, 2], num_groups=3),
     "BinomialModel": lambda: pj.BinomialModel(made("Beta")).update(COUNTS, total_count=10),
     "CategoricalModel": lambda: pj.CategoricalModel(made("Dirichlet")).update([1, 0, 1]),
     "ExponentialModel": lambda: pj.ExponentialModel(made("Gamma")).update(REALS),
+    "ExponentialModel-censored": lambda: made("ExponentialModel").update([3, 5], censored=[0, 1]),
+    "LinearRegressionModel": lambda: pj.LinearRegressionModel(
+        pj.MultivariateNormalGamma(VECTOR, 1.5, 2.0, scale_matrix=MATRIX), intercept=False
+    ).update(REALS, features=POINTS),
     "MultinomialModel": lambda: pj.MultinomialModel(made("Dirichlet")).update([[3, 1], [0, 5]]),
     "MultivariateNormalCovarianceModel": lambda: pj.MultivariateNormalCovarianceModel(
         made("InverseWishart"), VECTOR
@@ -93,6 +107,7 @@ RECIPES = {
 }
 IMPROPER = {
     "ExponentialModel": {},
+    "LinearRegressionModel": {"dim": 2},
     "MultivariateNormalCovarianceModel": {"loc": MATRIX},
     "MultivariateNormalMeanModel": {"covariance": [MATRIX, np.eye(2).tolist()]},
     "MultivariateNormalModel": {"dim": 3},
@@ -109,6 +124,30 @@ RECIPES |= {
 }
 
 
+TABLE_KEYS = {
+    "segment": ["a", "a", "a", "b"],
+    "text": ["é🙂", "a\0b", "", "\n"],
+    "id": np.array([2**64 - 1, 0, 1, 2], np.uint64),
+    "huge": [10**30, -1, 0, 0],
+    "flag": [True, False, True, True],
+    "day": [dt.date(2025, 1, 31)] * 4,
+    "moment": np.array(["2025-01-01T00:00:00.000000001"] * 4, "M8[ns]"),
+    "instant": pd.to_datetime(["2025-10-26 00:30", "2025-10-26 01:30"] * 2, utc=True).tz_convert(
+        "Europe/Berlin"
+    ),
+    "clock": [dt.time(23, 59, 1)] * 4,
+    "span": np.array([1, 2, 3, -4], "m8[s]"),
+}
+TABLE_COUNTS = {"up": [1, 9, 18, 5], "down": [19, 11, 2, 5]}
+
+
+def keyed_table():
+    """Every kind of key, a vector's columns, and a prior for one of two segments."""
+    table = pj.KeyedModel(pj.MultinomialModel.noninformative(2), list(TABLE_KEYS))
+    table = table.update(pd.DataFrame(TABLE_KEYS | TABLE_COUNTS), list(TABLE_COUNTS))
+    return table.learn_prior(within="segment", min_keys=3)
+
+
 def made(name):
     return RECIPES[name]()
 
@@ -117,5 +156,7 @@ if __name__ == "__main__":
     for name in RECIPES:
         if not (FOLDER / f"{name}.npz").exists():
             pj.save(FOLDER / f"{name}.npz", made(name))
+    if not (FOLDER / "KeyedModel.npz").exists():
+        pj.save(FOLDER / "KeyedModel.npz", keyed_table())
     if not (FOLDER / "checkpoint.npz").exists():
         pj.stream(pj.NormalModel.noninformative(), CHUNKS[:2], checkpoint=FOLDER / "checkpoint.npz")

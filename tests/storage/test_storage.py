@@ -10,17 +10,18 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import prmljax as pj
 from tests.registry.families import FAMILIES, each
-from tests.storage.stored import CHUNKS, FOLDER, REALS, RECIPES, made
+from tests.storage.stored import CHUNKS, FOLDER, REALS, RECIPES, TABLE_COUNTS, TABLE_KEYS, made
 
 pytestmark = [pytest.mark.logic, pytest.mark.xdist_group("storage")]
 
 ABSTRACT = {"ConjugateModel", "Distribution", "ExponentialFamily"}
 NOT_MODELS = {"FlatPrior", "ScalePrior", "PowerSchedule", "IdentityReport", "Result"}
-NOT_MODELS |= {"TotalVariance"}
+NOT_MODELS |= {"Comparison", "Shrinkage", "TotalVariance"}
 
 
 def entries(path):
@@ -44,7 +45,7 @@ def test_every_public_class_has_a_fixture_or_a_row():
     classes = {name for name in pj.__all__ if isinstance(getattr(pj, name), type)}
     rows = {case.kind.__name__ for case in FAMILIES}
     assert set(FIXTURES.values()) | rows == classes - ABSTRACT - NOT_MODELS
-    assert set(FIXTURES) == {*RECIPES, "checkpoint"}
+    assert set(FIXTURES) == {*RECIPES, "checkpoint", "KeyedModel"}
 
 
 @each(FAMILIES, lambda case: case.kind.__name__ not in FIXTURES.values())
@@ -87,6 +88,33 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     fitted = pj.stream(pj.NormalModel.noninformative(), CHUNKS, checkpoint=path).mle()
     x = np.array([1.5, 2.25, 4, 8, 0.5])
     np.testing.assert_allclose([fitted.loc, fitted.scale], [x.mean(), x.std()], rtol=1e-6)
+
+
+def test_a_version_1_table_opens_whole_and_saves_again(tmp_path):
+    table, rows = pj.load(FOLDER / "KeyedModel.npz"), pd.DataFrame(TABLE_KEYS | TABLE_COUNTS)
+    pd.testing.assert_frame_equal(table.keys, pd.DataFrame(TABLE_KEYS))
+    own, pooled = table.lookup(rows[2:].assign(flag=False)).prior.concentration
+    assert (own < pooled).all()
+    wanted = np.array([own, own, own, pooled]) + 2 * rows[["up", "down"]].to_numpy()
+    got = table.update(rows, ["down", "up"]).model.posterior().concentration
+    np.testing.assert_allclose(got, wanted, 1e-6)
+    pj.save(tmp_path / "again", table)
+    before, after = (entries(p)[1] for p in (FOLDER / "KeyedModel.npz", tmp_path / "again"))
+    chex.assert_trees_all_equal(before, after)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, arrays: arrays.update({"keys.2.4": arrays["keys.2.4"][:3]}), "differ in length"),
+        (lambda _, arrays: arrays.update({"keys.0.4": np.uint8([*b"[1,2,3,4]"])}), "hold strings"),
+        (lambda header, _: header["object"]["parts"].pop("segments"), "differ in number"),
+        (lambda header, _: header["object"]["parts"]["keys"][0].__setitem__(1, "new"), "upgrade"),
+    ],
+)
+def test_a_table_that_does_not_add_up_is_refused(change, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        pj.load(rewritten(tmp_path, "KeyedModel", change))
 
 
 def test_the_arrays_mean_what_the_manual_says():

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import prmljax as pj
-from prmljax.data import accumulator
 from tests.streaming.killed import EVERY, GROUPS, chunks
 from tests.tracing import compilations
 
@@ -23,8 +22,8 @@ stream = partial(pj.stream, progress=False)
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(accumulator, "_NUMBERS", 1024)
+def _small_blocks(resize):
+    resize(table_block=1024)
 
 
 @pytest.fixture
@@ -234,3 +233,13 @@ def test_a_checkpoint_identifies_all_its_data(tmp_path, dtype):
         stream(start.update([1, 5]), [chunk], checkpoint=path)
     same = chunk | {"x": x.astype("f4"), "groups": ids.tolist()}
     assert stream(start.update([1, 2]), [same], checkpoint=path).count.tolist() == [202, 402, 602]
+
+
+@pytest.mark.logic
+def test_features_that_lose_their_spread_warn_as_in_update():
+    chunk = {
+        "x": np.arange(50, dtype=np.float32) % 7,
+        "features": 1.7e9 + 9 * np.arange(50.0)[:, None],
+    }
+    with pytest.warns(UserWarning, match="features loses its spread"):
+        pj.stream(pj.LinearRegressionModel.noninformative(1), [chunk], progress=False)

@@ -13,17 +13,21 @@ from prmljax.core.registry import register
 from prmljax.core.univariate import Univariate
 from prmljax.data.constraints import Interval, positive, unit_interval
 from prmljax.data.inputs import Arrays, Frozen, Numbers
-from prmljax.numerics.elementary import divide, log, log_ratio, share
+from prmljax.numerics.elementary import divide, log_ratio, share
 from prmljax.numerics.random.samplers import below_one, beta_draw, keep_positive
-from prmljax.numerics.special.quantiles import beta_local, beta_offset, beta_point
+from prmljax.numerics.special.log_densities import beta_log_prob
+from prmljax.numerics.special.quantiles import (
+    beta_local,
+    beta_offset,
+    beta_offset_log_prob,
+    beta_point,
+)
 from prmljax.numerics.special.saddle import (
     beta_log_normalizer,
-    beta_log_peak,
     digamma,
     digamma_lag,
     digamma_rise,
     gamma_entropy,
-    log_parallel_sum,
     shape_divergence,
     split_deviance,
 )
@@ -39,9 +43,13 @@ from prmljax.numerics.special.tails import Tails, beta_tails
 @register("Beta")
 @final
 class Beta(Univariate, BregmanFamily):
-    """Beta(μ | a, b) (PRML 2.1.1): `alpha` is a and `beta` is b.
+    """A distribution over a chance or a share, between 0 and 1.
 
-    η = (a, b) and u(x) = (ln x, ln(1 − x)).
+    Beta(x | a, b) ∝ xᵃ⁻¹ (1 − x)ᵇ⁻¹ (PRML 2.13), with η = (a, b) and u(x) = (ln x, ln(1 − x)).
+
+    Args:
+        alpha: a > 0. As a prior, it counts like so many earlier successes.
+        beta: b > 0, which counts like so many earlier failures.
 
     >>> pj.Beta(2.0, 6.0).mean
     Array(0.25, dtype=float32)
@@ -86,10 +94,7 @@ class Beta(Univariate, BregmanFamily):
         return gamma_entropy(a) + gamma_entropy(b) - gamma_entropy(a + b) - digamma(a + b)
 
     def _log_prob(self, x: Array) -> Array:
-        a, b = self.alpha, self.beta
-        # ln E[x] E[1 − x], from two logarithms that the other terms need anyway.
-        log_shares = log_parallel_sum(a, b) - log(a + b)
-        return beta_log_peak(a, b) - log_shares - split_deviance(a, b, x, 1 - x, extra=1)
+        return beta_log_prob(self.alpha, self.beta, x)
 
     def _kl(self, other: Self) -> Array:
         a, b, c, d = self.alpha, self.beta, other.alpha, other.beta
@@ -114,6 +119,9 @@ class Beta(Univariate, BregmanFamily):
 
     def _link_cdf(self, t: Array) -> Array:
         return beta_local(self.alpha, self.beta, t)[0].cdf()
+
+    def _link_log_prob(self, t: Array) -> Array:
+        return beta_offset_log_prob(self.alpha, self.beta, t)
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
         return beta_offset(self.alpha, self.beta, p, q)

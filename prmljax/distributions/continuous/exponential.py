@@ -7,10 +7,14 @@ from jax import Array
 
 from prmljax.core.batched import from_params, parameter
 from prmljax.core.bregman import BregmanFamily
+from prmljax.core.censoring import Events
+from prmljax.core.estimation import Estimate, if_finite
 from prmljax.core.registry import register
 from prmljax.core.univariate import Univariate
+from prmljax.data.averages import means
 from prmljax.data.constraints import nonnegative, positive
-from prmljax.data.inputs import Arrays, Numbers
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import divide
 from prmljax.numerics.random.samplers import exponential_draw
 from prmljax.numerics.special.quantiles import log_levels
@@ -21,9 +25,12 @@ from prmljax.numerics.special.tails import Tails
 @register("Exponential")
 @final
 class Exponential(Univariate, BregmanFamily):
-    """λ exp(−λx), where `rate` is λ.
+    """The wait for an event that happens at a constant rate.
 
-    η = (−λ,) and u(x) = (x,).
+    p(x) = λ exp(−λx), with η = (−λ,) and u(x) = (x,).
+
+    Args:
+        rate: λ > 0, the reciprocal of the mean.
 
     >>> pj.Exponential(2.0).log_sf(500.0)
     Array(-1000., dtype=float32)
@@ -85,6 +92,11 @@ class Exponential(Univariate, BregmanFamily):
 
     def _conjugate_log_normalizer(self, nu: Array, chi: Array) -> Array:
         return gamma_log_normalizer(nu + 1, nu * chi)
+
+    def _estimate_censored(self, rows: Rows, frozen: Frozen, events: Events) -> Estimate:
+        count, (mean,) = means(rows, lambda x, _: (x,))
+        value = from_params(type(self), rate=divide(events.share, mean))
+        return Estimate(value, if_finite(count, mean))
 
     def _to_scipy(self, stats: Any) -> Any:
         return stats.expon(scale=1 / self.rate)

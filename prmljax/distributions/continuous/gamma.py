@@ -15,11 +15,10 @@ from prmljax.data.constraints import nonnegative, positive
 from prmljax.data.inputs import Arrays, Frozen, Numbers
 from prmljax.numerics.elementary import divide, log, log_ratio, times_exp
 from prmljax.numerics.random.samplers import gamma_draw
-from prmljax.numerics.special.quantiles import gamma_local, gamma_offset
+from prmljax.numerics.special.log_densities import gamma_log_prob
+from prmljax.numerics.special.quantiles import gamma_local, gamma_offset, gamma_offset_log_prob
 from prmljax.numerics.special.saddle import (
-    deviance,
     digamma_gap,
-    factorial_excess,
     gamma_divergence,
     gamma_entropy,
     gamma_log_normalizer,
@@ -31,9 +30,13 @@ from prmljax.numerics.special.tails import Tails, gamma_tails
 @register("Gamma")
 @final
 class Gamma(Univariate, BregmanFamily):
-    """Gam(λ | a, b) (PRML 2.146): `concentration` is a and `rate` is b.
+    """A distribution over a positive number, such as a rate or a precision.
 
-    η = (a, −b) and u(x) = (ln x, x).
+    Gam(x | a, b) = bᵃ xᵃ⁻¹ exp(−bx) / Γ(a) (PRML 2.146), with η = (a, −b) and u(x) = (ln x, x).
+
+    Args:
+        concentration: The shape a > 0.
+        rate: b > 0. It is the reciprocal of SciPy's `scale`.
 
     >>> round(float(pj.Gamma(2.0, 1.0).log_sf(800.0)), 2)
     -793.31
@@ -49,6 +52,7 @@ class Gamma(Univariate, BregmanFamily):
         "gamma": lambda a, scale: Gamma(a, 1 / scale),
         "chi2": lambda df, scale: Gamma(df / 2, 0.5 / scale),
     }
+    _scaled_by: ClassVar = "rate", -1
     _strengths: ClassVar = ({"concentration": 1, "rate": 1},)
 
     def __init__(self, concentration: Numbers, rate: Numbers) -> None:
@@ -74,9 +78,7 @@ class Gamma(Univariate, BregmanFamily):
         return gamma_entropy(self.concentration) - jnp.log(self.rate)
 
     def _log_prob(self, x: Array) -> Array:
-        a, log_rate = self.concentration, jnp.log(self.rate)
-        distance = deviance(a, self.rate * x, log_m=log_rate + log(x), extra=1)
-        return log_rate - factorial_excess(a) - distance
+        return gamma_log_prob(self.concentration, self.rate, x)
 
     def _kl(self, other: Self) -> Array:
         return gamma_divergence(self.concentration, self.rate, other.concentration, other.rate)
@@ -99,6 +101,9 @@ class Gamma(Univariate, BregmanFamily):
 
     def _link_cdf(self, t: Array) -> Array:
         return gamma_local(self.concentration, t)[0].cdf()
+
+    def _link_log_prob(self, t: Array) -> Array:
+        return gamma_offset_log_prob(self.concentration, t)
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
         return gamma_offset(self.concentration, p, q)

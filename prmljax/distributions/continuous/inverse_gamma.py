@@ -24,9 +24,13 @@ from prmljax.numerics.special.tails import Tails, gamma_tails
 @register("InverseGamma")
 @final
 class InverseGamma(Univariate, BregmanFamily):
-    """The law of 1 / λ for λ a Gam(a, b) (PRML 2.3.6): `concentration` is a and `scale` is b.
+    """The distribution of 1 / λ for a Gamma λ, and so a prior for a variance.
 
-    η = (−a, −b) and u(x) = (ln x, 1 / x).
+    p(x) = bᵃ x⁻ᵃ⁻¹ exp(−b / x) / Γ(a) (PRML 2.3.6), with η = (−a, −b) and u(x) = (ln x, 1 / x).
+
+    Args:
+        concentration: The shape a > 0.
+        scale: b > 0, which is the rate of λ.
 
     >>> pj.InverseGamma(3.0, 4.0).mean
     Array(2., dtype=float32)
@@ -38,6 +42,7 @@ class InverseGamma(Univariate, BregmanFamily):
     _example: ClassVar = 3.0, 2.0
     _vague: ClassVar = {"concentration": 0.5, "scale": 0}
     _from_scipy: ClassVar = {"invgamma": lambda a, scale: InverseGamma(a, scale)}
+    _scaled_by: ClassVar = "scale", 1
     _strengths: ClassVar = ({"concentration": 1, "scale": 1},)
 
     def __init__(self, concentration: Numbers, scale: Numbers) -> None:
@@ -96,6 +101,9 @@ class InverseGamma(Univariate, BregmanFamily):
 
     def _link_cdf(self, t: Array) -> Array:
         return 1 - self._reciprocal()._link_cdf(-t)
+
+    def _link_log_prob(self, t: Array) -> Array:
+        return self._reciprocal()._link_log_prob(-t)
 
     def _link_quantile(self, p: Array, q: Array) -> Array:
         return -self._reciprocal()._link_quantile(q, p)

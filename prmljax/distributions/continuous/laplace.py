@@ -26,9 +26,13 @@ from prmljax.numerics.special.tails import Tails
 @register("Laplace")
 @final
 class Laplace(Univariate):
-    """exp(−|x − μ| / b) / 2b, where `loc` is μ and `scale` is b.
+    """A peak with exponential tails on both sides, p(x) = exp(−|x − μ| / b) / 2b.
 
     `fit` gives the weighted median, and the mean distance from it.
+
+    Args:
+        loc: The centre μ.
+        scale: b > 0.
 
     >>> pj.Laplace.fit([1.0, 2.0, 10.0])
     Laplace(loc=2., scale=3.)
@@ -37,6 +41,7 @@ class Laplace(Univariate):
     loc: Array = parameter(real)
     scale: Array = parameter(positive)
     support = real
+    _censorable: ClassVar = False  # its likelihood has corners
     _from_scipy: ClassVar = {"laplace": lambda loc, scale: Laplace(loc, scale)}
 
     def __init__(self, loc: Numbers, scale: Numbers) -> None:

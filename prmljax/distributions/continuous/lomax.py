@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import from_params, parameter
+from prmljax.core.censoring import Events, by_event
 from prmljax.core.estimation import Estimate, at_limit, if_finite
 from prmljax.core.registry import register
 from prmljax.core.univariate import Univariate
@@ -25,9 +26,13 @@ from prmljax.numerics.special.tails import Tails
 @register("Lomax")
 @final
 class Lomax(Univariate):
-    """An exponential whose rate is a Gam(a, b): `concentration` is a and `scale` is b.
+    """The wait for an event whose rate is an unknown Gam(a, b).
 
-    P(X > x) = (1 + x / b)⁻ᵃ.
+    P(X > x) = (1 + x / b)⁻ᵃ. It is the predictive of `ExponentialModel`.
+
+    Args:
+        concentration: a > 0. The smaller it is, the heavier the tail.
+        scale: b > 0.
 
     >>> pj.Lomax(3.0, 4.0).mean
     Array(2., dtype=float32)
@@ -88,28 +93,38 @@ class Lomax(Univariate):
         return self._at_hazard(-log_levels(p, q)[1])
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
-        count, (mean,) = means(rows, lambda x: (x,))
+        return self._fitted(rows, frozen, jnp.ones_like(self.scale))
+
+    def _estimate_censored(self, rows: Rows, frozen: Frozen, events: Events) -> Estimate:
+        return self._fitted(rows, frozen, events.share)
+
+    def _fitted(self, rows: Rows, frozen: Frozen, ended: Array) -> Estimate:
+        """`ended` is the share of the rows that are events."""
+        count, (mean,) = means(rows, lambda x, *_: (x,))
         scale, flags = self.scale, list[Array]()
-        within = Range(jnp.maximum(mean * 1e-35, jnp.finfo(mean.dtype).tiny), mean)
+        floats = jnp.finfo(mean.dtype)
+        top = jnp.minimum(divide(mean, ended), floats.max)  # a search needs a last point
+        within = Range(jnp.maximum(mean * 1e-35, floats.tiny), top)
         if "scale" not in frozen and "concentration" in frozen:
-            a, start = self.concentration, mean * self.concentration
-            within = within._replace(scale=mean + start)
-            scale, *flags = solve_score(rows, _at_concentration, jnp.positive, start, within, (a,))
+            a, start = self.concentration, top * self.concentration
+            within, term = within._replace(scale=top + start), by_event(rows, _at_concentration)
+            scale, *flags = solve_score(rows, term, jnp.positive, start, within, (ended, a))
         elif "scale" not in frozen:
-            # No maximum lies far under the harmonic mean of the positive rows.
-            (inverse,) = means(rows, lambda x: (share((x > 0).astype(x.dtype), x),))[1]
-            start = 0.01 / inverse
-            scale, *flags = solve_score(rows, _profiled, _score_ratio, start, within, (), _loss)
-        (hazard,) = means(rows, lambda x, scale: (log_growth(scale, x),), scale)[1]
-        value = from_params(type(self), concentration=divide(1.0, hazard), scale=scale)
+            # No maximum lies far under the harmonic mean of the positive events.
+            term = by_event(rows, lambda x, event: (share(jnp.where(x > 0, event, 0), x),))
+            start = 0.01 * ended / means(rows, term)[1][0]
+            term, table = (_profiled, ()) if len(rows.columns) == 1 else (_censored, (ended,))
+            scale, *flags = solve_score(rows, term, _score_ratio, start, within, table, _loss)
+        (hazard,) = means(rows, lambda x, *rest: (log_growth(rest[-1], x),), scale)[1]
+        value = from_params(type(self), concentration=divide(ended, hazard), scale=scale)
         return Estimate(value, if_finite(count, mean), *flags)
 
     def _to_scipy(self, stats: Any) -> Any:
         return stats.lomax(self.concentration, scale=self.scale)
 
 
-def _at_concentration(x: Array, a: Array, scale: Array) -> Arrays:
-    return ((a + 1) * divide(x, x + scale),)
+def _at_concentration(x: Array, event: Array, ended: Array, a: Array, scale: Array) -> Arrays:
+    return (divide(a + event, ended) * divide(x, x + scale),)
 
 
 def _profiled(x: Array, scale: Array) -> Arrays:
@@ -118,10 +133,18 @@ def _profiled(x: Array, scale: Array) -> Arrays:
     return y, hazard, deviance(jnp.ones_like(y), divide(scale, x + scale), -y, -hazard)
 
 
-def _score_ratio(y: Array, hazard: Array, excess: Array) -> Array:
+def _censored(x: Array, censored: Array, ended: Array, scale: Array) -> Arrays:
+    """The same holds with the mean of y over the events. Their mean of h is last."""
+    (y, hazard, excess), event = _profiled(x, scale), divide(1 - censored, ended)
+    return event * y, hazard, excess, event * hazard
+
+
+def _score_ratio(y: Array, hazard: Array, excess: Array, *_: Array) -> Array:
     return y * divide(hazard, excess)
 
 
-def _loss(scale: Array, y: Array, hazard: Array, excess: Array) -> Array:
-    """Minus the mean log-likelihood at the best a, less 1."""
-    return jnp.log(scale * hazard) + hazard
+def _loss(
+    scale: Array, y: Array, hazard: Array, excess: Array, ended: Array | None = None
+) -> Array:
+    """Minus the log-likelihood for each event at the best a, less a constant."""
+    return jnp.log(scale * hazard) + (hazard if ended is None else ended)

@@ -8,13 +8,17 @@ from jax import Array
 
 from prmljax.core.batched import dtype_of, from_params, parameter
 from prmljax.core.bregman import BregmanFamily
+from prmljax.core.censoring import Events, maximize_censored
+from prmljax.core.estimation import Estimate, with_frozen
 from prmljax.core.registry import register
 from prmljax.core.univariate import Symmetric
+from prmljax.data.averages import means
 from prmljax.data.constraints import positive, real
 from prmljax.data.inputs import Arrays, Frozen, Numbers, exactly_one, parameters
-from prmljax.numerics.elementary import LOG_2PI, divide, log_ratio, sqrt
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import LOG_2PI, divide, sqrt
+from prmljax.numerics.special.log_densities import scale_divergence
 from prmljax.numerics.special.quantiles import normal_quantile
-from prmljax.numerics.special.saddle import deviance
 from prmljax.numerics.special.tails import Tails, normal_tails
 from prmljax.numerics.special.wishart import gaussian_conjugate_log_normalizer
 
@@ -22,9 +26,15 @@ from prmljax.numerics.special.wishart import gaussian_conjugate_log_normalizer
 @register("Normal")
 @final
 class Normal(Symmetric, BregmanFamily):
-    """N(x | μ, σ²) (PRML 2.3): `loc` is μ, `scale` σ, `variance` σ² and `precision` λ = 1 / σ².
+    """The Gaussian over numbers, N(x | μ, σ²) (PRML 2.42).
 
-    η = (λμ, −λ / 2) and u(x) = (x, x²).
+    With the precision λ = 1 / σ², η = (λμ, −λ / 2) and u(x) = (x, x²).
+
+    Args:
+        loc: The mean μ.
+        scale: The standard deviation σ > 0. It is what is stored.
+        variance: σ², instead of `scale`.
+        precision: λ, instead of either.
 
     >>> pj.Normal(1.0, variance=4.0).scale
     Array(2., dtype=float32)
@@ -35,6 +45,7 @@ class Normal(Symmetric, BregmanFamily):
     support = real
     _example: ClassVar = 1.5, 0.5
     _from_scipy: ClassVar = {"norm": lambda loc, scale: Normal(loc, scale)}
+    _scaled_by: ClassVar = "scale", 1
     _strengths: ClassVar = ({"scale": -0.5},)
 
     def __init__(
@@ -69,10 +80,7 @@ class Normal(Symmetric, BregmanFamily):
         return -z * (z / 2) - jnp.log(self.scale) - LOG_2PI / 2
 
     def _kl(self, other: Self) -> Array:
-        ratio = divide(self.scale, other.scale)
-        gap = divide(self.scale - other.scale, other.scale) * (ratio + 1)
-        spread = deviance(jnp.ones_like(gap), ratio**2, gap, 2 * log_ratio(self.scale, other.scale))
-        return (spread + other._standardize(self.loc) ** 2) / 2
+        return scale_divergence(self.scale, other.scale) + other._standardize(self.loc) ** 2 / 2
 
     def _sample(self, key: Array) -> Array:
         return self.loc + self.scale * jax.random.normal(key, self.batch_shape, dtype_of(self))
@@ -119,6 +127,13 @@ class Normal(Symmetric, BregmanFamily):
     def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
         offset = centre[0] - self.loc if "loc" in frozen else 0
         return from_params(type(self), loc=centre[0], scale=sqrt(spread[0] + offset**2))
+
+    def _estimate_censored(self, rows: Rows, frozen: Frozen, events: Events) -> Estimate:
+        # The start squares nothing, so that any unit will do.
+        loc = self.loc if "loc" in frozen else means(rows, lambda x, _: (x,))[1][0]
+        (scale,) = means(rows, lambda x, _, loc: (abs(x - loc),), loc)[1]
+        start = jax.lax.stop_gradient(from_params(type(self), loc=loc, scale=scale))
+        return maximize_censored(with_frozen(self, frozen, start), rows, frozen, events)
 
     def _to_scipy(self, stats: Any) -> Any:
         return stats.norm(self.loc, self.scale)

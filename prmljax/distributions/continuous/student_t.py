@@ -43,9 +43,13 @@ def mixture_draw(key: Array, df: Array, loc: Array, gaussian: Array) -> Array:
 @register("StudentT")
 @final
 class StudentT(Symmetric, scale_mixture.ScaleMixture):
-    """St(x | μ, λ, ν) (PRML 2.3.7): `df` is ν, `loc` μ, `precision` λ and `scale` 1 / √λ.
+    """Student's t, St(x | μ, λ, ν) (PRML 2.159): a Gaussian with heavy tails.
 
-    The scale is 1 unless it or the precision is given. `df=inf` is the Gaussian.
+    Args:
+        df: The degrees of freedom ν > 0. At 1 it is the Cauchy, and at inf the Gaussian.
+        loc: The centre μ.
+        scale: 1 / √λ. It is 1 unless this or `precision` is given.
+        precision: λ, instead of `scale`.
 
     >>> round(float(pj.StudentT(3.0).log_prob(1e20)), 2)
     -183.01
@@ -55,6 +59,7 @@ class StudentT(Symmetric, scale_mixture.ScaleMixture):
     loc: Array = parameter(real)
     scale: Array = parameter(positive)
     support = real
+    _censorable: ClassVar = False  # its likelihood may have several maxima
     _from_scipy: ClassVar = {
         "t": lambda df, loc, scale: StudentT(df, loc, scale),
         "cauchy": lambda loc, scale: StudentT(1, loc, scale),

@@ -28,10 +28,14 @@ def _polar(x: Array, y: Array) -> tuple[Array, Array]:
 @register("VonMises")
 @final
 class VonMises(Univariate, BregmanFamily):
-    """p(θ | θ₀, m) (PRML 2.179): `loc` is θ₀ and `concentration` is m ≥ 0.
+    """A distribution over angles, p(θ) ∝ exp(m cos(θ − θ₀)) (PRML 2.179).
 
-    Any real angle, in radians, is a value. Draws lie in [−π, π]; the cdf and the quantiles run
-    from `loc` − π. η = (m cos θ₀, m sin θ₀) and u(θ) = (cos θ, sin θ).
+    Any real angle, in radians, is a value. Draws lie in [−π, π]; the cdf and the quantiles run from
+    `loc` − π. η = (m cos θ₀, m sin θ₀) and u(θ) = (cos θ, sin θ).
+
+    Args:
+        loc: The mean direction θ₀, in radians.
+        concentration: m ≥ 0. At 0 every angle is as likely.
 
     >>> round(float(pj.VonMises(0.0, 1e6).log_prob(1e-3)), 4)
     5.4888

@@ -11,15 +11,20 @@ from prmljax.data.inputs import Numbers
 from prmljax.distributions.discrete.bernoulli_trials import BernoulliTrials
 from prmljax.numerics.elementary import times_log
 from prmljax.numerics.random.rejection import open_uniform
+from prmljax.numerics.special.log_densities import bernoulli_log_prob
 from prmljax.numerics.special.tails import Tails
 
 
 @register("Bernoulli")
 @final
 class Bernoulli(BernoulliTrials):
-    """Bern(x | μ) (PRML 2.1): `probs` is μ and `logits` is ln(μ / (1 − μ)).
+    """One trial, whose value is 1 for a success and 0 for a failure.
 
-    η = (logit μ,) and u(x) = (x,).
+    Bern(x | μ) = μˣ (1 − μ)¹⁻ˣ (PRML 2.2), with η = (logit μ,) and u(x) = (x,).
+
+    Args:
+        probs: The chance of success μ.
+        logits: ln(μ / (1 − μ)), instead of `probs`. It keeps the digits of a chance near 1.
 
     >>> pj.Bernoulli(0.75).log_prob(2)
     Array(-inf, dtype=float32)
@@ -38,6 +43,11 @@ class Bernoulli(BernoulliTrials):
 
     def _log_prob(self, x: Array) -> Array:
         return jnp.where(x == 1, *self._chances()[2:])
+
+    def _checked_log_prob(self, x: Array) -> Array:
+        if self._logits is None:
+            return super()._checked_log_prob(x)
+        return bernoulli_log_prob(self._logits, x)
 
     def _sample(self, key: Array) -> Array:
         p, q, _, _ = self._chances()

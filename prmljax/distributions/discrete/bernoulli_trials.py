@@ -1,4 +1,4 @@
-"""What the Bernoulli and the binomial share: trials with one chance of success."""
+"""What the Bernoulli, the binomial and the geometric share: trials with one chance of success."""
 
 from typing import Any, Self
 
@@ -25,7 +25,9 @@ from prmljax.numerics.modes import jit
 from prmljax.numerics.special.saddle import beta_log_normalizer, split_deviance
 
 
-class BernoulliTrials(Counting, Trials):
+class Chance(Counting, Trials):
+    """A count from trials that have one chance of success."""
+
     _probs: Array | None = parameter(unit_interval)
     _logits: Array | None = parameter(extended_real)
 
@@ -46,6 +48,13 @@ class BernoulliTrials(Counting, Trials):
     def logits(self) -> Array:
         """ln(p / (1 − p))."""
         return each_member(self, _logits, light=True) if self._logits is None else self._logits
+
+    def _host_chance(self) -> Any:
+        return np.exp(-np.logaddexp(0, -self.logits)) if self._probs is None else self._probs
+
+
+class BernoulliTrials(Chance):
+    """The number of successes."""
 
     @property
     def mean(self) -> Array:
@@ -90,18 +99,15 @@ class BernoulliTrials(Counting, Trials):
         hits, misses = centre
         return self._with_chances(divide(hits, hits + misses), log_ratio(hits, misses))
 
-    def _host_chance(self) -> Any:
-        return np.exp(-np.logaddexp(0, -self.logits)) if self._probs is None else self._probs
-
     def _fisher(self) -> Array:
         return trailing(self.variance, 2)
 
 
 @jit
-def _probs(d: BernoulliTrials) -> Array:
+def _probs(d: Chance) -> Array:
     return d._chances()[0]
 
 
 @jit
-def _logits(d: BernoulliTrials) -> Array:
+def _logits(d: Chance) -> Array:
     return jnp.subtract(*d._chances()[2:])

@@ -25,7 +25,14 @@ from prmljax.numerics.special.saddle import binomial_log_peak, digamma_rise
 @register("BetaBinomial")
 @final
 class BetaBinomial(FixedTotal):
-    """A binomial of `total_count` trials whose chance is a Beta(`alpha`, `beta`) (PRML 2.1.1).
+    """The number of successes in some trials that share one unknown chance.
+
+    It is ∫ Bin(m | N, μ) Beta(μ | a, b) dμ (PRML 2.1.1), the predictive of `BinomialModel`.
+
+    Args:
+        total_count: The number of trials N.
+        alpha: a > 0.
+        beta: b > 0.
 
     >>> pj.BetaBinomial(8, 1.0, 3.0).mean
     Array(2., dtype=float32)

@@ -19,9 +19,14 @@ from prmljax.numerics.special.tails import Tails, beta_tails
 @register("Binomial")
 @final
 class Binomial(BernoulliTrials, FixedTotal):
-    """Bin(m | N, μ) (PRML 2.9): `total_count` is N, `probs` μ and `logits` ln(μ / (1 − μ)).
+    """The number of successes in some independent trials.
 
-    For a fixed N, η = (logit μ,) and u(x) = (x,).
+    Bin(m | N, μ) = C(N, m) μᵐ (1 − μ)ᴺ⁻ᵐ (PRML 2.9). For a fixed N, η = (logit μ,) and u(x) = (x,).
+
+    Args:
+        total_count: The number of trials N.
+        probs: Each trial's chance of success μ.
+        logits: ln(μ / (1 − μ)), instead of `probs`.
 
     >>> round(float(pj.Binomial(1e7, 0.25).log_prob(2.5e6)), 4)
     -8.141

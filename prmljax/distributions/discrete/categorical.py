@@ -1,14 +1,17 @@
 """The categorical distribution."""
 
 import numbers
-from functools import cache
-from typing import Any, ClassVar, final
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import Any, ClassVar, Self, final
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.core.batched import dtype_of
+from prmljax.core.batched import dtype_of, from_params
+from prmljax.core.density import with_edges
+from prmljax.core.exponential_family import powered
 from prmljax.core.registry import register
 from prmljax.data.constraints import Interval, up_to
 from prmljax.data.inputs import Arrays, Numbers, Shape, is_traced
@@ -17,7 +20,7 @@ from prmljax.data.vector_statistics import ClassCounts
 from prmljax.distributions.discrete.categorical_trials import CategoricalTrials
 from prmljax.numerics.elementary import times_log
 from prmljax.numerics.random.simplex import categorical_draw
-from prmljax.numerics.special.simplex import pick
+from prmljax.numerics.special.simplex import log_choice, pick
 
 
 @cache
@@ -34,11 +37,15 @@ def require_exact_classes(classes: int, dtype: np.dtype) -> None:
 @register("Categorical")
 @final
 class Categorical(CategoricalTrials):
-    """One of K classes (PRML 2.26), as an int32 index: `probs` is μ, on the last axis.
+    """One of K classes, as an int32 index from 0.
 
-    η = (ln(μₖ / μ_K),) for k < K, and u(x) is the first K − 1 entries of the one-hot vector.
-    `mean` and `variance` are those of the index. `fit` takes `num_classes`, which by default is
-    one more than the largest class in the data.
+    p(k) = μₖ (PRML 2.26). η = (ln(μₖ / μ_K),) for k < K, and u(x) is the first K − 1 entries of the
+    one-hot vector. `mean` and `variance` are those of the index. `fit` takes `num_classes`, which
+    by default is one more than the largest class in the data.
+
+    Args:
+        probs: The chances μ, `(*batch, K)`, with a sum of 1.
+        logits: Instead of `probs`, their logarithms up to a constant. −inf rules a class out.
 
     >>> pj.Categorical([0.25, 0.5, 0.25]).mode
     Array(1, dtype=int32)
@@ -77,7 +84,20 @@ class Categorical(CategoricalTrials):
 
     def _log_prob(self, x: Array) -> Array:
         require_exact_classes(self._classes, x.dtype)
+        if self._logits is not None:
+            return log_choice(self._logits, x.astype(jnp.int32))
         return pick(self._chances()[1], x.astype(jnp.int32))
+
+    def _checked_log_prob(self, x: Array) -> Array:
+        if self._logits is None:
+            return super()._checked_log_prob(x)
+        off = jnp.where(self.support.contains(x), jnp.zeros((), x.dtype), -jnp.inf)
+        return with_edges(self, x, self._log_prob(x) + off)
+
+    def _product(self, factors: Sequence[Self], powers: Sequence[Array], base: Arrays) -> Self:
+        """Without η, which a message that rules out the last class does not have."""
+        logs = (powered(w, d._chances()[1], 1) for d, w in zip(factors, powers, strict=True))
+        return from_params(type(self), _logits=reduce(jnp.add, logs))
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return categorical_draw(key, self._chances()[0], shape)

@@ -13,23 +13,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.estimation import Estimate, at_limit, if_finite
+from prmljax.core.estimation import Estimate, if_finite
 from prmljax.data.averages import Range, falling_step, means
 from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import divide, epsilon, log, share, trailing
 from prmljax.numerics.linalg.matrices import sum_last
+from prmljax.numerics.reductions.segments import Segments
 from prmljax.numerics.solvers.fixed_point import fixed_point
 from prmljax.numerics.solvers.profile import Found, Step, search_profile
 from prmljax.numerics.special.evidence import peak_growth
 from prmljax.numerics.special.saddle import deviance, digamma_lag
 from prmljax.numerics.special.simplex import shares
 
-LIMITS = (
-    at_limit("the counts vary no more than with fixed chances"),
-    at_limit("all the counts of each row are of one class"),
-    at_limit("a class never occurs"),
-    "the strength is not identified, as no row has more than one trial; it is set to 1",
-)
+
+def limits(objective: str, row: str) -> tuple[str, ...]:
+    """What to say of each limit of `Problem.solution`, in the caller's words for these two."""
+    reasons = (
+        "the counts vary no more than with fixed chances",
+        f"all the counts of each {row} are of one class",
+        "a class never occurs",
+    )
+    flat = f"the strength is not identified, as no {row} has more than one trial; it is set to 1"
+    said = "the {} has no finite maximum, as {}; the result is at that limit"
+    return *(said.format(objective, reason) for reason in reasons), flat
+
+
+LIMITS = limits("likelihood", "row")
 ToCounts = Callable[..., tuple[Array, ...]]
 """Takes a row's columns to its counts: one vector, or two numbers."""
 
@@ -87,7 +96,8 @@ def _terms(split: ToCounts, with_penalty: bool, *at: Array) -> tuple[Array, ...]
 class Problem(NamedTuple):
     """Rows of counts, with what the search needs to know of them."""
 
-    rows: Rows
+    rows: Any
+    """`Rows`, or `Segments` of them."""
     known: tuple[Array, ...]
     seen: Array
     """The classes that occur."""
@@ -96,7 +106,7 @@ class Problem(NamedTuple):
     within: Range
 
     @classmethod
-    def of(cls, split: ToCounts, rows: Rows, known: tuple) -> tuple["Problem", Array, Array]:
+    def of(cls, split: ToCounts, rows: Any, known: tuple) -> tuple["Problem", Array, Array]:
         """The problem, the rows' total weight, and the logarithms of the pooled proportions."""
 
         def sizes(*at: Array) -> tuple[Array, ...]:
@@ -170,7 +180,10 @@ def search(
     fixed = lax.stop_gradient(problem)
 
     def step(log_total: Array, log_probs: Array) -> Step:
-        return _newton_step(split, log_probs + log_total[..., None], fixed, with_loss=True)
+        now = fixed
+        if isinstance(fixed.rows, Segments):
+            now = fixed._replace(rows=fixed.rows.only(~jnp.isnan(log_total)))
+        return _newton_step(split, log_probs + log_total[..., None], now, with_loss=True)
 
     def update(log_alpha: Array, problem: Problem) -> Array:
         log_total, log_probs, *_ = _newton_step(split, log_alpha, problem, with_loss=False)

@@ -24,7 +24,13 @@ from prmljax.numerics.special.simplex import choice_covariance, multinomial_log_
 @register("DirichletMultinomial")
 @final
 class DirichletMultinomial(FixedTotal):
-    """A multinomial of `total_count` trials whose chances are a Dirichlet (PRML 2.2.1).
+    """The counts of K classes in some trials that share unknown chances.
+
+    It is ∫ Mult(m | μ, N) Dir(μ | α) dμ (PRML 2.2.1), the predictive of `MultinomialModel`.
+
+    Args:
+        total_count: The number of trials N.
+        concentration: α > 0, `(*batch, K)`.
 
     >>> pj.DirichletMultinomial(8, [1.0, 3.0]).mean
     Array([2., 6.], dtype=float32)

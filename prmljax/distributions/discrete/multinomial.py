@@ -24,9 +24,15 @@ from prmljax.numerics.special.simplex import (
 @register("Multinomial")
 @final
 class Multinomial(CategoricalTrials, FixedTotal):
-    """Mult(m | μ, N) (PRML 2.34): `total_count` is N and `probs` is μ, on the last axis.
+    """The counts of K classes in some independent trials.
 
-    For a fixed N, η = (ln(μₖ / μ_K),) for k < K, and u is the first K − 1 counts.
+    Mult(m | μ, N) = N! ∏ₖ μₖ^mₖ / mₖ! (PRML 2.34). For a fixed N, η = (ln(μₖ / μ_K),) for k < K,
+    and u is the first K − 1 counts.
+
+    Args:
+        total_count: The number of trials N.
+        probs: The chances μ, `(*batch, K)`, with a sum of 1.
+        logits: Instead of `probs`, their logarithms up to a constant. −inf rules a class out.
 
     >>> pj.Multinomial(8, [0.25, 0.75]).mean
     Array([2., 6.], dtype=float32)

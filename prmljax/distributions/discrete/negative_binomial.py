@@ -33,10 +33,14 @@ from prmljax.numerics.special.tails import Tails, beta_tails
 @register("NegativeBinomial")
 @final
 class NegativeBinomial(Counting, ClosedFormFamily):
-    """A Poisson whose rate is a Gam(a, b): `concentration` is a and `rate` is b.
+    """A count that varies more than a Poisson's, because its rate is an unknown Gam(a, b).
 
-    SciPy's `nbinom(n, p)` has n = a and p = b / (1 + b).
+    It is the predictive of `PoissonModel`. SciPy's `nbinom(n, p)` has n = a and p = b / (1 + b).
     For a fixed a, η = (−ln(1 + b),) and u(x) = (x,).
+
+    Args:
+        concentration: a > 0.
+        rate: b > 0. The mean is a / b.
 
     >>> pj.NegativeBinomial(6.0, 2.0).variance
     Array(4.5, dtype=float32)

@@ -25,9 +25,12 @@ from prmljax.numerics.special.tails import Tails, gamma_tails
 @register("Poisson")
 @final
 class Poisson(Counting, BregmanFamily):
-    """λˣ exp(−λ) / x!, where `rate` is λ ≥ 0.
+    """The number of events that happen independently at a constant rate.
 
-    η = (ln λ,) and u(x) = (x,).
+    p(x) = λˣ exp(−λ) / x!, with η = (ln λ,) and u(x) = (x,).
+
+    Args:
+        rate: The mean λ ≥ 0.
 
     >>> round(float(pj.Poisson(1e7).log_prob(1e7)), 4)
     -8.978

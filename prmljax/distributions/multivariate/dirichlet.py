@@ -43,9 +43,12 @@ def require_two_classes(concentration: Array) -> None:
 @register("Dirichlet")
 @final
 class Dirichlet(BregmanFamily):
-    """Dir(μ | α) (PRML 2.38): `concentration` is α, on the last axis.
+    """A distribution over the chances of K classes, which sum to 1.
 
-    η = (α,) and u(x) = (ln x,).
+    Dir(μ | α) ∝ ∏ₖ μₖ^(αₖ − 1) (PRML 2.38), with η = (α,) and u(x) = (ln x,).
+
+    Args:
+        concentration: α > 0, `(*batch, K)`. As a prior, it counts like earlier rows of each class.
 
     >>> pj.Dirichlet([1.0, 2.0, 5.0]).marginal(1)
     Beta(alpha=2., beta=6.)
@@ -76,11 +79,12 @@ class Dirichlet(BregmanFamily):
 
     @property
     def mean(self) -> Array:
-        return self._marginals().mean
+        return shares(self.concentration)
 
     @property
     def variance(self) -> Array:
-        return self._marginals().variance
+        total = self._total()[..., None]
+        return divide(self.mean * divide(others(self.concentration), total), total + 1)
 
     @property
     def covariance(self) -> Array:

@@ -27,10 +27,15 @@ from prmljax.numerics.special.wishart import gaussian_conjugate_log_normalizer, 
 @register("MultivariateNormal")
 @final
 class MultivariateNormal(Elliptical, BregmanFamily):
-    """N(x | μ, Σ) (PRML 2.43): `loc` is μ, `covariance` Σ and `precision` Λ = Σ⁻¹.
+    """The Gaussian over vectors, N(x | μ, Σ) (PRML 2.43).
 
-    The matrix is stored as `scale_tril`, the lower triangular L with L Lᵀ = Σ.
-    η = (Λμ, −Λ / 2) and u(x) = (x, xxᵀ).
+    With the precision Λ = Σ⁻¹, η = (Λμ, −Λ / 2) and u(x) = (x, xxᵀ).
+
+    Args:
+        loc: The mean μ, `(*batch, D)`.
+        covariance: The positive definite Σ, `(*batch, D, D)`.
+        precision: Λ, instead of `covariance`.
+        scale_tril: The lower triangular L with L Lᵀ = Σ, instead of either. It is what is stored.
 
     >>> pj.MultivariateNormal([0.0, 0.0], [[4.0, 2.0], [2.0, 2.0]]).scale_tril
     Array([[2., 0.],
@@ -85,11 +90,10 @@ class MultivariateNormal(Elliptical, BregmanFamily):
         return -(matrices.square_norm(z) + dim * LOG_2PI) / 2
 
     def _log_prob_table(self, x: Array) -> Array | None:
-        """With the rows last, a CPU vectorises every step."""
         if x.ndim != 2:
             return None
-        z = matrices.matmul(matrices.invert(self.scale_tril), x.T - self.loc[:, :, None])
-        return -((z * z).sum(1) + self._dim * LOG_2PI) / 2 - self._half_log_det()[:, None]
+        squares = matrices.square_distances(matrices.invert(self.scale_tril), self.loc, x)
+        return -(squares + self._dim * LOG_2PI) / 2 - self._half_log_det()[:, None]
 
     def _given(self, z: Array, loc: Array, factor: Array) -> Self:
         return from_params(type(self), loc=loc, scale_tril=factor)

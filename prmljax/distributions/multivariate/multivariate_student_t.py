@@ -27,9 +27,14 @@ from prmljax.numerics.special.tails import finite_df, student_log_density
 @register("MultivariateStudentT")
 @final
 class MultivariateStudentT(Elliptical, scale_mixture.ScaleMixture):
-    """St(x | μ, Λ, ν) (PRML 2.162): `df` is ν, `loc` μ, `precision` Λ and `scale_matrix` Λ⁻¹.
+    """Student's t over vectors, St(x | μ, Λ, ν) (PRML 2.162): a Gaussian with heavy tails.
 
-    The matrix is stored as `scale_tril`, the factor of Λ⁻¹. `df=inf` is the Gaussian.
+    Args:
+        df: The degrees of freedom ν > 0. At inf it is the Gaussian.
+        loc: The centre μ, `(*batch, D)`.
+        scale_matrix: The positive definite Λ⁻¹. The covariance is ν / (ν − 2) times this.
+        precision: Λ, instead of `scale_matrix`.
+        scale_tril: The lower Cholesky factor of Λ⁻¹, instead of either. It is what is stored.
 
     >>> pj.MultivariateStudentT(4.0, [0.0, 0.0], scale_matrix=jnp.eye(2)).variance
     Array([2., 2.], dtype=float32)

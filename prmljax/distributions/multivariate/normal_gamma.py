@@ -29,10 +29,16 @@ from prmljax.numerics.special.saddle import deviance, gamma_log_normalizer
 @register("NormalGamma")
 @final
 class NormalGamma(PairFamily):
-    """N(μ | μ₀, 1 / βλ) Gam(λ | a, b) (PRML 2.154), over the pair (mean μ, precision λ).
+    """A distribution over the pair (mean μ, precision λ) of a Gaussian.
 
-    `loc` is μ₀, `count` β, `concentration` a and `rate` b.
-    η = (a, −b − βμ₀² / 2, βμ₀, −β / 2) and u = (ln λ, λ, λμ, λμ²).
+    It is N(μ | μ₀, 1 / βλ) Gam(λ | a, b) (PRML 2.154), with η = (a, −b − βμ₀² / 2, βμ₀, −β / 2) and
+    u = (ln λ, λ, λμ, λμ²).
+
+    Args:
+        loc: μ₀, the best guess of the mean.
+        count: β > 0, the number of observations that this guess is worth.
+        concentration: a > 0, half the number of observations that the guess of λ is worth.
+        rate: b > 0. The guess of the variance is b / a.
 
     >>> pj.NormalGamma(0.0, 4.0, 3.0, 3.0).mean_marginal()
     StudentT(df=6., loc=0., scale=0.5)

@@ -185,10 +185,17 @@ class MeanAndMatrix(WishartParameters, PairFamily):
 @register("NormalWishart")
 @final
 class NormalWishart(MeanAndMatrix):
-    """N(μ | μ₀, (βΛ)⁻¹) W(Λ | W, ν) (PRML 2.157), over the pair (mean μ, precision Λ).
+    """A distribution over the pair (mean μ, precision Λ) of a Gaussian over vectors.
 
-    `loc` is μ₀, `count` β, `df` ν and `scale` W.
-    η = (ν / 2, −(W⁻¹ + βμ₀μ₀ᵀ) / 2, βμ₀, −β / 2) and u = (ln det Λ, Λ, Λμ, μᵀΛμ).
+    It is N(μ | μ₀, (βΛ)⁻¹) W(Λ | W, ν) (PRML 2.157), with η = (ν / 2, −(W⁻¹ + βμ₀μ₀ᵀ) / 2, βμ₀, −β
+    / 2) and u = (ln det Λ, Λ, Λμ, μᵀΛμ).
+
+    Args:
+        loc: μ₀, the best guess of the mean, `(*batch, D)`.
+        count: β > 0, the number of observations that this guess is worth.
+        df: The degrees of freedom ν > D − 1.
+        scale: The positive definite W. The guess of the precision is νW.
+        scale_tril: Its lower Cholesky factor, instead of `scale`. It is what is stored.
 
     >>> pj.NormalWishart([0.0, 0.0], 1.0, 5.0, jnp.eye(2)).mean_marginal().df
     Array(4., dtype=float32)
@@ -217,10 +224,17 @@ class NormalWishart(MeanAndMatrix):
 @register("NormalInverseWishart")
 @final
 class NormalInverseWishart(MeanAndMatrix):
-    """N(μ | μ₀, Σ / β) IW(Σ | Ψ, ν) (PRML 2.3.6), over the pair (mean μ, covariance Σ).
+    """A distribution over the pair (mean μ, covariance Σ) of a Gaussian over vectors.
 
-    `loc` is μ₀, `count` β, `df` ν and `scale` Ψ.
-    η = (−ν / 2, −(Ψ + βμ₀μ₀ᵀ) / 2, βμ₀, −β / 2) and u = (ln det Σ, Σ⁻¹, Σ⁻¹μ, μᵀΣ⁻¹μ).
+    It is N(μ | μ₀, Σ / β) IW(Σ | Ψ, ν) (PRML 2.3.6), with η = (−ν / 2, −(Ψ + βμ₀μ₀ᵀ) / 2, βμ₀, −β /
+    2) and u = (ln det Σ, Σ⁻¹, Σ⁻¹μ, μᵀΣ⁻¹μ).
+
+    Args:
+        loc: μ₀, the best guess of the mean, `(*batch, D)`.
+        count: β > 0, the number of observations that this guess is worth.
+        df: The degrees of freedom ν > D − 1.
+        scale: The positive definite Ψ. The guess of the covariance is Ψ / ν.
+        scale_tril: Its lower Cholesky factor, instead of `scale`. It is what is stored.
 
     >>> pj.NormalInverseWishart([0.0, 0.0], 1.0, 5.0, jnp.eye(2)).covariance_marginal().df
     Array(5., dtype=float32)

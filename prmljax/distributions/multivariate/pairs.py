@@ -23,7 +23,8 @@ class PairFamily(ClosedFormFamily):
     _value_names: ClassVar = "mean", "precision"
 
     @abc.abstractmethod
-    def mean_marginal(self) -> Any: ...
+    def mean_marginal(self) -> Any:
+        """The distribution of the first part, with the second integrated out."""
 
     @abc.abstractmethod
     def _marginal(self) -> Any:

@@ -168,9 +168,14 @@ class MatrixFamily(WishartParameters, BregmanFamily):
 @register("Wishart")
 @final
 class Wishart(MatrixFamily):
-    """W(Λ | W, ν) (PRML 2.155): `df` is any real ν > D − 1, and `scale` is W.
+    """A distribution over precision matrices, W(Λ | W, ν), whose mean is νW (PRML 2.155).
 
     η = (ν / 2, −W⁻¹ / 2) and u(Λ) = (ln det Λ, Λ).
+
+    Args:
+        df: The degrees of freedom ν, any real number above D − 1.
+        scale: The positive definite W, `(*batch, D, D)`.
+        scale_tril: Its lower Cholesky factor, instead of `scale`. It is what is stored.
 
     >>> pj.Wishart(3.0, jnp.eye(2)).mean
     Array([[3., 0.],
@@ -225,9 +230,14 @@ class Wishart(MatrixFamily):
 @register("InverseWishart")
 @final
 class InverseWishart(MatrixFamily):
-    """The law of Σ when Σ⁻¹ is a W(Ψ⁻¹, ν) (PRML 2.3.6): `df` is ν > D − 1, and `scale` is Ψ.
+    """A distribution over covariance matrices Σ, whose inverses are W(Ψ⁻¹, ν) (PRML 2.3.6).
 
     η = (−ν / 2, −Ψ / 2) and u(Σ) = (ln det Σ, Σ⁻¹).
+
+    Args:
+        df: The degrees of freedom ν, any real number above D − 1.
+        scale: The positive definite Ψ, `(*batch, D, D)`.
+        scale_tril: Its lower Cholesky factor, instead of `scale`. It is what is stored.
 
     >>> pj.InverseWishart(5.0, jnp.eye(2)).mean
     Array([[0.5, 0. ],

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.core.density import parts_of, value_of
+from prmljax.core.density import parts_of, value_of, with_edges
 from prmljax.core.distribution import Distribution
 from prmljax.core.registry import register
 from prmljax.data.constraints import Each
@@ -17,7 +17,13 @@ from prmljax.data.pytree import replace
 @register("Independent")
 @final
 class Independent(Distribution):
-    """The last `ndims` batch axes of `base` become the event, and log densities add over them.
+    """Independent values taken together as one array, with p(x) = ∏ᵢ pᵢ(xᵢ).
+
+    The last batch axes of `base` become the event, so `log_prob` adds over them.
+
+    Args:
+        base: Any distribution with a batch.
+        ndims: How many of its batch axes to take, from the end.
 
     >>> pixels = pj.Independent(pj.Bernoulli(jnp.full((10, 784), 0.5)))
     >>> pixels.batch_shape, pixels.event_shape
@@ -96,6 +102,15 @@ class Independent(Distribution):
 
     def _log_prob(self, x: Any) -> Array:
         return jnp.sum(self.base.log_prob(x), self._axes)
+
+    def _checked_log_prob(self, x: Any) -> Array:
+        each = self.base.log_prob(x)
+        value = each.sum(self._axes)
+        if not parts_of(self, self.support)[0].integer:
+            # An entry off the support outweighs one of infinite density.
+            clash = jnp.isnan(value) & ~jnp.isnan(abs(each).sum(self._axes))
+            value = jnp.where(clash, -jnp.inf, value)
+        return with_edges(self, x, value)
 
     def _check_comparable(self, other: Any) -> None:
         if type(self.base) is not type(other.base) or self.ndims != other.ndims:

@@ -17,8 +17,10 @@ from jax import Array, lax
 
 from prmljax.numerics.elementary import divide, epsilon, nan_unless, share, trailing
 from prmljax.numerics.modes import broadcasting, jit
+from prmljax.numerics.platforms import scan
 
 _UNROLLED = 5
+_UNROLLED_ROWS = 10
 _GRAM_SCHMIDT = 32
 
 
@@ -66,6 +68,20 @@ def sum_last(x: Array) -> Array:
 
 def square_norm(x: Array) -> Array:
     return sum_last(x * x)
+
+
+def square_distances(root: Array, centres: Array, x: Array) -> Array:
+    """|rootₖ (xₙ − centreₖ)|² as (K, N), for K lower triangular roots and N rows.
+
+    With the rows last, a CPU vectorises every step. Without the barriers, XLA would repeat the
+    transpose for each centre, and the whole sum in each kernel that reads it.
+    """
+    size, columns = x.shape[1], lax.optimization_barrier(x.T)
+    if size > _UNROLLED_ROWS:
+        return jnp.square(matmul(root, columns - centres[:, :, None])).sum(1)
+    offsets = [columns[j] - centres[:, j, None] for j in range(size)]
+    mixed = (sum(root[:, i, j, None] * offsets[j] for j in range(i + 1)) for i in range(size))
+    return lax.optimization_barrier(reduce(operator.add, map(jnp.square, mixed)))
 
 
 def all_entries(test: Callable[..., Array], a: Array) -> Array:
@@ -221,7 +237,7 @@ def triangularize(a: Array) -> Array:
         return basis + outer(slot, divide(row, length)), along + again + slot * length
 
     rows = jnp.moveaxis(a, -2, 0), jnp.eye(size, dtype=a.dtype)
-    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(a), rows)[1], 0, -2)
+    return jnp.moveaxis(scan(step, jnp.zeros_like(a), rows, _UNROLLED)[1], 0, -2)
 
 
 def inverse_factor(factor: Array) -> Array:

@@ -1,7 +1,6 @@
 """Loops over the rows of large arrays a block at a time, in derivatives too."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -9,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.numerics.modes import jit
+from prmljax.numerics.platforms import CPU, Strategy, per_platform
 from prmljax.numerics.reductions.padding import floor_power
 
 T = TypeVar("T")
-CPU_BLOCK, WIDE_BLOCK = 2**18, 2**23  # numbers in a block
 
 
-def per_platform(run: Callable[[int], T], numbers: int) -> T:
-    """`run(block size)`. A CPU wants blocks that fit its cache, and an accelerator wide ones."""
-    if numbers <= CPU_BLOCK:
-        return run(WIDE_BLOCK)
-    return lax.platform_dependent(cpu=partial(run, CPU_BLOCK), default=partial(run, WIDE_BLOCK))
+def block_length(strategy: Strategy, length: int, most: int) -> int:
+    """Rows in a block. Where no work is skipped, the blocks are equal, so that little is wasted."""
+    if length <= most:
+        return length
+    return floor_power(most) if strategy.branches else -(-length // -(-length // max(most, 1)))
 
 
 def unless_padding(is_real: Array, f: Callable[[Any], T], block: Any, fill: float = 0) -> T:
@@ -39,8 +38,8 @@ def map_blocks(f: Callable[[Any], Any], rows: Any, width: int, count: Array | No
     """
     length = len(jax.tree.leaves(rows)[0])
 
-    def run(numbers: int) -> Any:
-        size = floor_power(numbers // max(width, 1))
+    def run(strategy: Strategy) -> Any:
+        size = block_length(strategy, length, floor_power(strategy.block // max(width, 1)))
         if length <= size:
             return f(rows)
 
@@ -49,24 +48,27 @@ def map_blocks(f: Callable[[Any], Any], rows: Any, width: int, count: Array | No
             return jnp.pad(x, filler, mode="edge").reshape(-1, size, *x.shape[1:])
 
         def block(at: tuple[Array, Any]) -> Any:
-            return f(at[1]) if count is None else unless_padding(at[0] < count, f, at[1])
+            if count is None or not strategy.branches:
+                return f(at[1])
+            return unless_padding(at[0] < count, f, at[1])
 
         firsts = jnp.arange(0, length, size, dtype=jnp.int32)
         blocks = lax.map(jax.checkpoint(block), (firsts, jax.tree.map(cut, rows)))
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length], blocks)
 
-    return per_platform(run, length * width)
+    return per_platform(run, small=length * width <= CPU.block)
 
 
 def fold_blocks(
-    step: Callable, state: T, rows: Any, size: int, count: Array | None, padded: bool
+    step: Callable, state: T, rows: Any, size: int, count: Array | None, padded: bool, skips: bool
 ) -> T:
     """Run `step(state, block, row numbers, is_new)` over blocks of `size` rows, up to `count`.
 
     The last block overlaps its neighbour, which needs neither padding nor a second kernel;
     `is_new` is false on the overlap, and from `count` on. `padded` copies the rows into blocks
     instead, for derivatives: the transpose of each slice would write an array as long as all the
-    rows. XLA vectorises only blocks that split evenly, so `size` should be a power of 2.
+    rows. XLA vectorises only blocks that split evenly, so on a CPU `size` should be a power of 2.
+    If it `skips`, the loop ends at `count`.
     """
     length = len(jax.tree.leaves(rows)[0])
     end = length if count is None else count
@@ -92,7 +94,7 @@ def fold_blocks(
             )
         return step(state, block, row, (row >= first) & (row < end))
 
-    if count is not None and not padded:
+    if count is not None and skips and not padded:
         return lax.fori_loop(
             jnp.int32(0), lax.div(count + (size - 1), jnp.int32(size)), advance, state
         )

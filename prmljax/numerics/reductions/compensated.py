@@ -14,6 +14,13 @@ def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
     return total, small - (total - big)
 
 
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two parts of x, each so short that the product of any two is exact."""
+    info = jnp.finfo(x.dtype)
+    high = lax.reduce_precision(lax.stop_gradient(x), info.nexp, (info.nmant - 1) // 2)
+    return high, x - high
+
+
 class Total(NamedTuple):
     """The number value + error, where `value` is the nearest float to it."""
 
@@ -31,6 +38,16 @@ class Total(NamedTuple):
 
     def minus(self, other: "Total") -> Array:
         return (self.value - other.value) + (self.error - other.error)
+
+    def times(self, factor: Array) -> "Total":
+        """The product, with twice the digits of a float (Dekker 1971).
+
+        Only exact products reach its sums, so a fused multiply-add changes nothing.
+        """
+        (a, b), (c, d) = _halves(self.value), _halves(factor)
+        leading, middle = a * c, a * d + b * c
+        total = leading + middle
+        return Total(total, (middle - (total - leading)) + (b * d + self.error * factor))
 
     def scaled(self, factor: Array) -> "Total":
         """Times a factor in [0, 1]. One near 1 is a small subtraction, so repeats do not drift."""

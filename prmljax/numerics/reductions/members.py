@@ -15,7 +15,6 @@ Shape = tuple[int, ...]
 Operand = tuple[Any, Shape]
 """A pytree, and the batch shape that all its leaves start with."""
 
-_CPU_BLOCK, _WIDE_BLOCK = 2**14, 2**22  # members in a block
 _REPEATED = 2**22  # the most members for which an operand is copied out in full
 _SCALAR = 16  # numbers in a member that count as one
 
@@ -90,7 +89,7 @@ def map_members(
         for i in flat
     }
     work = cost * members // count * max(width // _SCALAR, 1)
-    largest = floor_power((_CPU_BLOCK if place.on_host else _WIDE_BLOCK) // work)
+    largest = floor_power(place.strategy.members // work)
     # A dozen long blocks take less time than one that is 16 times as long.
     wanted = -(-count // 12) if count > largest // 16 else count
     size = block_size(wanted, largest * 16 if light else largest)

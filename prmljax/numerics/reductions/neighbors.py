@@ -8,7 +8,7 @@ where a bound on its rounding proves it, and otherwise direct differences choose
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -20,10 +20,10 @@ from prmljax.numerics.linalg.matrices import square_norm
 from prmljax.numerics.modes import broadcasting
 from prmljax.numerics.reductions.blocks import map_blocks
 from prmljax.numerics.reductions.summation import take
-from prmljax.numerics.reductions.tiles import ALIGNMENT, Tiles, map_tiles, over_features
+from prmljax.numerics.reductions.tiles import ALIGNMENT, UNROLLED, Tiles, map_tiles, over_features
 
 _FILTERED = 5, 1024, 16  # the fewest features, points and queries that repay the product
-_PAIRS = 2**20  # in a tile, below which a CPU does not share the work well among its cores
+_FOLDED = 64  # features, which a CPU adds sooner in one kernel than by a reduction
 
 
 class Counts(NamedTuple):
@@ -31,6 +31,8 @@ class Counts(NamedTuple):
 
     points: Any
     queries: Any
+    candidates: Any = None
+    """(M, more than k) rising indices that hold each query's k nearest, if those are known."""
 
 
 def _magnitude(data: Array) -> Array:
@@ -79,11 +81,11 @@ def _is_proved(last: Array, passed_over: Array, own: Array, queries: Array) -> A
 
 def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple[Array, Array]:
     count, dim = data.shape
-    real, asked = counts or (None, None)
+    real, asked = counts[:2] if counts else (None, None)
     end = count if real is None else real
     # Near ties, which the product cannot order, grow more common with k and with the dimension.
     spare = 2 + dim * (k + 64) // 2048
-    balance = math.isqrt(8 * count // ((k + spare) * (dim + 16)))  # choosing against settling
+    balance = math.isqrt(32 * count // ((k + spare) * (dim + 16)))  # choosing against settling
     size = min(1 << max(balance.bit_length() - 1, 0), ALIGNMENT)
     groups = -(-count // size)
     large = all(a >= b for a, b in zip((dim, count, len(queries)), _FILTERED, strict=True))
@@ -107,14 +109,21 @@ def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple
         points = block[0].T[:, :, None]
         return lambda at: _group_minima(_squares(at[0].T, points, at[1]), size)
 
+    def by_one_sum(block: tuple, _: Array) -> Callable:
+        """One kernel for any number of features. The spare groups make up for its rounding."""
+        points = block[0].T[:, :, None]
+        return lambda at: _group_minima(
+            jnp.square((at[0].T[:, None] - points) * at[1]).sum(0), size
+        )
+
     def by_product(block: tuple, _: Array) -> Callable:
         return lambda q: _group_minima(jnp.matmul(block[1], q.T, precision="highest"), size)
 
     def candidates(tiles: Tiles, chunk: Array, scale: Array) -> Array:
         def directly() -> Array:
-            return best_groups(tiles.sweep(by_differences, (chunk, scale), real, jnp.inf), wanted)[
-                1
-            ]
+            wide = filtered and dim > UNROLLED and tiles.strategy.unrolls
+            tile = by_one_sum if wide else by_differences
+            return best_groups(tiles.sweep(tile, (chunk, scale), real, jnp.inf), wanted)[1]
 
         if not filtered:
             return directly()
@@ -125,17 +134,30 @@ def _search(data: Array, queries: Array, k: int, counts: Counts | None) -> tuple
         proved &= jnp.isfinite(8 * (norms.max() + own))
         return lax.cond(proved.all(), lambda: chosen[:, :wanted], directly)
 
+    def squares_within(at: tuple[Array, Array, Array]) -> Array:
+        chunk, scale, chosen = at
+        points = lax.optimization_barrier(take(members, chosen))
+        squares = jnp.square((chunk[:, None, :, None] - points) * scale[:, None, None, None])
+        return squares.sum(2) if dim > _FOLDED else reduce(jnp.add, jnp.unstack(squares, axis=2))
+
     def nearest(tiles: Tiles, chunk: Array) -> tuple[Array, Array]:
         scale = _magnifier(jnp.maximum(magnitude, abs(chunk).max(1)))
         chosen = jnp.sort(candidates(tiles, chunk, scale))  # `top_k` gives a tie to the first
         rows = lax.collapse(chosen[..., None] * size + jnp.arange(size, dtype=jnp.int32), 1)
-        points = jnp.moveaxis(take(members, chosen), 2, 0)
-        squares = _squares(chunk.T[..., None, None], points, scale[:, None, None])
+        squares = map_blocks(squares_within, (chunk, scale, chosen), wanted * size * dim)
         values, best = lax.top_k(jnp.where(rows < end, -lax.collapse(squares, 1), -jnp.inf), k)
         return jnp.sqrt(abs(values)) / scale[:, None], jnp.take_along_axis(rows, best, 1)
 
-    kept = groups + wanted * size * (dim + 2) // 4
-    return map_tiles(nearest, queries, (data, lifted), kept, _PAIRS, asked)
+    kept = groups + wanted * size
+    return map_tiles(nearest, queries, (data, lifted), kept, asked, search=True)
+
+
+def _ranked(data: Array, queries: Array, k: int, candidates: Array) -> tuple[Array, Array]:
+    points = take(data, candidates)
+    scale = _magnifier(jnp.maximum(abs(points).max((1, 2)), abs(queries).max(1)))[:, None]
+    squares = _squares(queries.T[..., None], jnp.moveaxis(points, 2, 0), scale)
+    values, best = lax.top_k(-squares, k)
+    return jnp.sqrt(abs(values)) / scale, jnp.take_along_axis(candidates, best, 1)
 
 
 def _lengths(data: Array, queries: Array, indices: Array) -> Array:
@@ -164,5 +186,9 @@ def k_nearest(
     data: Array, queries: Array, k: int, counts: Counts | None = None
 ) -> tuple[Array, Array]:
     """Distances and indices, (M, k), of finite (N, D) data from finite (M, D) queries."""
-    distances, indices = _search(*lax.stop_gradient((data, queries)), k, counts)
+    fixed = lax.stop_gradient((data, queries))
+    if counts is None or counts.candidates is None:
+        distances, indices = _search(*fixed, k, counts)
+    else:
+        distances, indices = _ranked(*fixed, k, counts.candidates)
     return _measured(data, queries, indices, distances), indices

@@ -17,8 +17,9 @@ from jax import Array
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
+from prmljax.numerics.platforms import Strategy, strategy_of
+
 _ALIGNMENT = 64  # bytes; JAX on a CPU uses memory so aligned without copying it
-_HOST = "cpu"
 _FEW, _SMALL = 16, 4096  # members
 _PADDED_CALLS, _JOBS_IN_A_ROUND, _MOST_LOOPS = 16, 16, 64
 
@@ -93,8 +94,12 @@ class Placement(NamedTuple):
         return cls(chosen.device.platform, chosen.device if chosen.committed else None)
 
     @property
+    def strategy(self) -> Strategy:
+        return strategy_of(self.platform)
+
+    @property
     def on_host(self) -> bool:
-        return self.platform == _HOST
+        return self.strategy.on_host
 
     def put(self, tree: Any) -> Any:
         """As JAX arrays, which may share memory with `tree`."""

@@ -4,6 +4,9 @@ Rows are read a block at a time, so no term is ever stored for all of them. A fl
 accumulator drifts once it has taken a few thousand rows, so float32 terms are added in float64,
 within a scope. Where no wider type is fast, as for float64 data or on a TPU, each block is
 summed without error to speak of, and the blocks are added with compensation.
+
+A GPU scatters by atomic additions, which queue where many rows share an accumulator. So there a
+few groups are summed under a mask instead, and among more the large ones get spare `Slots`.
 """
 
 import contextlib
@@ -21,14 +24,15 @@ from jax import Array, lax
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.linalg.matrices import from_triangle, outer
 from prmljax.numerics.modes import broadcasting, jit
-from prmljax.numerics.reductions.blocks import CPU_BLOCK, WIDE_BLOCK, fold_blocks
+from prmljax.numerics.platforms import Strategy, per_platform, strategy_of
+from prmljax.numerics.reductions.blocks import block_length, fold_blocks
 from prmljax.numerics.reductions.compensated import Total
-from prmljax.numerics.reductions.padding import floor_power
 from prmljax.numerics.reductions.sharding import varying_like
+from prmljax.numerics.reductions.slots import Slots, add_at, take as take
 
 MAX_ROWS, MAX_GROUPS = 2**31 - 1, 2**30
 _RUN = 256  # rows in one matrix product
-_FEW = 4096  # numbers, for which a GPU's kernel suits a CPU too
+_FEW = 4096  # numbers, for which one plain kernel suits a CPU and a GPU
 _NARROW = 30  # numbers in a row of terms
 _REACHED = 2**20  # accumulators
 _CPU_ROWS = 2**14
@@ -48,14 +52,6 @@ class _Plan(NamedTuple):
     finish: Callable[..., tuple] | None
 
 
-def take(table: Array, ids: Array) -> Array:
-    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
-
-
-def _add_at(table: Array, ids: Array, values: Array) -> Array:
-    return table.at[ids].add(values, mode="drop", wrap_negative_indices=False)
-
-
 def _as_type(x: Array, dtype: Any) -> Array:
     """Floats in this type. Counts stay integers, which are exact and quicker to add."""
     return x.astype(dtype) if x.dtype.kind == "f" else x
@@ -63,6 +59,11 @@ def _as_type(x: Array, dtype: Any) -> Array:
 
 def _formed(part: Array | Outer) -> Array:
     return outer(*part) if isinstance(part, Outer) else part
+
+
+def _stored_columns(x: Array) -> tuple[Array, ...]:
+    """Without the barrier, the kernel of each column would test the whole row again."""
+    return jnp.unstack(lax.optimization_barrier(x.T))
 
 
 def _paired_columns(parts: tuple) -> list[Array]:
@@ -74,10 +75,10 @@ def _paired_columns(parts: tuple) -> list[Array]:
     columns: list[Array] = []
     for part in parts:
         if isinstance(part, Outer):
-            left, right = (jnp.unstack(x, axis=1) for x in part)
+            left, right = map(_stored_columns, part)
             columns += [left[i] * right[j] for i in range(len(left)) for j in range(i + 1)]
         else:
-            columns += jnp.unstack(lax.collapse(part, 1), axis=1) if part.ndim > 1 else [part]
+            columns += _stored_columns(lax.collapse(part, 1)) if part.ndim > 1 else [part]
     counts, floats = ([x for x in columns if x.dtype.kind == kind] for kind in "if")
     odd = floats[len(floats) // 2 * 2 :]
     return [*counts, *map(lax.complex, floats[::2], floats[1::2]), *odd]
@@ -107,8 +108,10 @@ def _block_sum(part: Array | Outer, is_new: Array) -> Array:
     run = min(len(is_new), _RUN)
     pad = [(0, -len(is_new) % run)] + [(0, 0)] * (part.left.ndim - 1)
     runs = (jnp.pad(x, pad).reshape(-1, run, *x.shape[1:]) for x in part)
-    products = jnp.einsum("rn...i,rn...j->r...ij", *runs, precision=lax.Precision.HIGHEST)
-    return products.sum(0)
+    # `einsum` states its result's type, which `vmap` would narrow outside the scope of float64.
+    kept = (0, *range(2, part.left.ndim))
+    axes = ((1,), (1,)), (kept, kept)
+    return lax.dot_general(next(runs), next(runs), axes, lax.Precision.HIGHEST).sum(0)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -119,11 +122,11 @@ def _split_sums(groups: int, ids: Array, x: Array) -> Total:
     What that leaves over is too small for its own drift to matter.
     """
     zeros = jnp.zeros((groups, *x.shape[1:]), x.dtype)
-    bound = 4 * _add_at(zeros, ids, abs(x))
+    bound = 4 * add_at(zeros, ids, abs(x))
     shift = take(jnp.where(jnp.isfinite(2 * bound), bound, 0), ids)
     high = (x + shift) - shift
     low = jnp.where(shift == 0, 0, x - high)
-    return Total(_add_at(zeros, ids, high), _add_at(zeros, ids, low))
+    return Total(add_at(zeros, ids, high), add_at(zeros, ids, low))
 
 
 @_split_sums.defjvp
@@ -131,7 +134,7 @@ def _split_sums(groups: int, ids: Array, x: Array) -> Total:
 def _split_sums_jvp(groups: int, primals: tuple, tangents: tuple) -> tuple[Total, Total]:
     """A plain sum, which keeps nothing of each row for the way back."""
     sums = _split_sums(groups, *primals)
-    return sums, Total.of(_add_at(jnp.zeros_like(sums.value), primals[0], tangents[1]))
+    return sums, Total.of(add_at(jnp.zeros_like(sums.value), primals[0], tangents[1]))
 
 
 def _as_total(x: Array | Total, dtype: Any) -> Total:
@@ -143,11 +146,11 @@ def _as_total(x: Array | Total, dtype: Any) -> Total:
     return Total(value, lax.stop_gradient(x - rounded).astype(dtype))
 
 
-def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
+def _sum_on(strategy: Strategy, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
     rows, (table, scalars), ids, count = arrays
     leaves = jax.tree.leaves(rows)
     dtype, length, groups = leaves[0].dtype, len(leaves[0]), plan.num_groups
-    widened = dtype == np.float32 and platform != "tpu"
+    widened = dtype == np.float32 and strategy.float64
     wide = np.dtype(np.float64) if widened else dtype
     working = wide if plan.finish else dtype
 
@@ -171,7 +174,13 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
             own = is_new if ids is None else jnp.where(is_new, block[1], -1)
             return step(state, parts(*block, table, scalars), own, row)
 
-        return fold_blocks(advance, state, (rows, ids), size, count, padded)
+        return fold_blocks(advance, state, (rows, ids), size, count, padded, strategy.branches)
+
+    def spare_slots() -> tuple[Slots | None, int]:
+        """And the number of all the accumulators."""
+        if not (groups and 0 < strategy.spare_slots < length):
+            return None, groups
+        return Slots.of(ids, groups, count, strategy.spare_slots), groups + strategy.spare_slots
 
     def whole() -> list:
         # All the sums share one vector, so that one kernel adds to them.
@@ -189,54 +198,75 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
         return list(map(part, range(len(like))))
 
     def by_extraction() -> list:
-        def add(totals: list, parts: tuple, ids: Array, _: Array) -> list:
-            sums = (_split_sums(groups, ids, _formed(x).astype(dtype)) for x in parts)
+        slots, accumulators = spare_slots()
+
+        def add(totals: list, parts: tuple, ids: Array, row: Array) -> list:
+            ids = slots.of_rows(ids, row) if slots else ids
+            sums = (_split_sums(accumulators, ids, _formed(x).astype(dtype)) for x in parts)
             return list(map(Total.plus, totals, sums))
 
-        return fold(add, list(map(Total.of, zeros(like, (groups,), dtype))))
+        def collected(slots: Slots, total: Total) -> Total:
+            own = Total(total.value[:groups], slots.collected(total.error))
+            return own.plus(_split_sums(groups, slots.owners, total.value[groups:]))
+
+        totals = fold(add, list(map(Total.of, zeros(like, (accumulators,), dtype))))
+        return [collected(slots, total) for total in totals] if slots else totals
+
+    def by_mask() -> list:
+        def add(sums: list, parts: tuple, ids: Array, _: Array) -> list:
+            own = ids[:, None] == jnp.arange(groups, dtype=ids.dtype)
+            terms = (_formed(jax.tree.map(partial(_as_type, dtype=wide), x)) for x in parts)
+            masked = (jnp.where(trailing(own, x.ndim - 1), x[:, None], 0) for x in terms)
+            return [s + x.sum(0, s.dtype) for s, x in zip(sums, masked, strict=True)]
+
+        start = [_as_type(x, wide) for x in zeros(like, (groups,))]
+        return [x.astype(wide) for x in fold(add, start)]
 
     def by_scatter() -> list:
-        # An accelerator's threads queue for an accumulator, so a large group needs several.
-        copies = 1 if platform == "cpu" or size <= _FEW else max(1, size // max(groups, 1))
+        slots, accumulators = spare_slots()
         # JAX transposes outside the scope, where its rule for a complex number narrows it.
-        paired = platform == "cpu" and not padded
-        numbers = sum(math.prod(x.shape[1:]) for x in like)
+        paired = strategy.on_host and not padded
         # Past the reach of its page table's cache, a CPU is quicker with a loop for each sum.
         apart = paired and numbers == len(like) <= 3 and groups * numbers > _REACHED
         paired &= numbers <= _NARROW and not apart
 
         def lanes(parts: tuple) -> list[Array]:
             parts = jax.tree.map(partial(_as_type, dtype=wide), parts)
-            return _paired_columns(parts) if paired else list(map(_formed, parts))
+            formed = _paired_columns(parts) if paired else list(map(_formed, parts))
+            # A GPU's compiler may transpose a matrix on its way in, and then stores every row's.
+            return [lax.collapse(x, 1) if slots and x.ndim > 2 else x for x in formed]
 
         def add(some: slice, sums: list, parts: tuple, ids: Array, row: Array) -> list:
-            if copies > 1:
-                ids = jnp.where((ids >= 0) & (ids < groups), ids * copies + row % copies, -1)
-            return [_add_at(s, ids, x) for s, x in zip(sums, lanes(parts)[some], strict=True)]
+            ids = slots.of_rows(ids, row) if slots else ids
+            return [add_at(s, ids, x) for s, x in zip(sums, lanes(parts)[some], strict=True)]
 
-        sums = zeros(jax.eval_shape(lanes, held), (groups * copies,))
+        sums = zeros(jax.eval_shape(lanes, held), (accumulators,))
         for some in [slice(i, i + 1) for i in range(len(sums))] if apart else [slice(None)]:
             sums[some] = fold(partial(add, some), sums[some])
-        if copies > 1:
-            sums = [x.reshape(groups, copies, *x.shape[1:]).sum(1, x.dtype) for x in sums]
+        if slots:
+            shaped = zip(map(slots.collected, sums), like, strict=True)
+            sums = [x.reshape(groups, *own.shape[1:]) for x, own in shaped]
         return [x.astype(wide) for x in (_from_paired_columns(sums, held) if paired else sums)]
 
     def rows_in_block(width: int) -> int:
-        if platform == "cpu":
-            most = min(_CPU_ROWS, (4 if groups else 1) * CPU_BLOCK // width)
-            most = max(most, groups * (not widened))  # extraction visits every group
-        else:
-            most = WIDE_BLOCK // width
-            most = min(most, _TPU_ROWS) if dtype == wide == np.float32 and groups else most
-        return length if length <= most else floor_power(most)
+        most = (strategy.grouped_block if groups else strategy.block) // width
+        if strategy.on_host:
+            most = max(min(most, _CPU_ROWS), groups * (not widened))  # extraction visits each group
+        elif groups and wide == np.float32:
+            most = min(most, _TPU_ROWS)
+        elif padded or not widened:  # these store their terms
+            most = min(most, strategy.block // width)
+        return block_length(strategy, length, most)
 
     with jax.enable_x64(True) if widened else contextlib.nullcontext():
         width = max(math.prod(x.shape[1:]) for x in leaves)
         held = shapes(rows_in_block(max(width, 1)))
         like = jax.eval_shape(lambda parts: list(map(_formed, parts)), held)
+        numbers = sum(math.prod(x.shape[1:]) for x in like)
         made = jax.tree.leaves(held if ids is None else like)
         size = rows_in_block(max(1, width, *(math.prod(x.shape[1:]) for x in made)))
-        sums = whole() if ids is None else by_scatter() if widened else by_extraction()
+        in_float64 = by_mask if 0 < groups * numbers <= strategy.masked_sums else by_scatter
+        sums = whole() if ids is None else in_float64() if widened else by_extraction()
         if plan.finish:
             values = [x if widened else x.value for x in sums]
             sums = [sums[0], *plan.finish(*values, *(x.astype(wide) for x in scalars))]
@@ -244,14 +274,13 @@ def _sum_on(platform: str, plan: _Plan, padded: bool, *arrays: Any) -> tuple[Tot
 
 
 def _sum(plan: _Plan, padded: bool, *arrays: Any) -> tuple[Total, ...]:
-    def on(platform: str) -> Callable[[], tuple]:
-        return partial(_sum_on, platform, plan, padded, *arrays)
+    def run(strategy: Strategy) -> tuple[Total, ...]:
+        return _sum_on(strategy, plan, padded, *arrays)
 
     if arrays[-1] is not None:  # only a call on concrete arrays has padding, and it runs at once
-        return on(jax.default_backend())()
-    if sum(x.size for x in jax.tree.leaves(arrays[0])) <= _FEW:
-        return lax.platform_dependent(tpu=on("tpu"), default=on("gpu"))
-    return lax.platform_dependent(cpu=on("cpu"), tpu=on("tpu"), default=on("gpu"))
+        return run(strategy_of(jax.default_backend()))
+    small = sum(x.size for x in jax.tree.leaves(arrays[0])) <= _FEW
+    return per_platform(run, small, sums=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -292,7 +321,7 @@ def sum_rows(
         count: How many of the rows are real. The rest are padding, and take no time.
         finish: With it, `term` too works in the accumulators' type, and the results are the
             first sum and then `finish(*sums, *scalars)`, taken before any of them is rounded.
-            Such a sum needs groups, and is not for differentiating.
+            Such a sum needs groups or two rows, and is not for differentiating.
     """
     if ids is None and len(jax.tree.leaves(rows)[0]) == 1:
         return tuple(Total.of(_formed(part)[0]) for part in term(rows, table, *scalars))

@@ -5,20 +5,25 @@ one chunk. The first bounds what is kept between blocks. The points' loop is out
 because XLA fuses a slice into the kernel that reads it, which then does not vectorise.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from prmljax.numerics.reductions.blocks import per_platform, unless_padding
+from prmljax.numerics.platforms import CPU, Strategy, per_platform
+from prmljax.numerics.reductions.blocks import unless_padding
 
 ALIGNMENT = 256
 """Where there are several blocks of points, their length is a multiple of this."""
 _POINTS = 2048  # in a block, unless the queries are too few to fill a tile
 _QUERIES = 256  # in a tile of a given size
-_UNROLLED = 16  # features in one kernel
+UNROLLED = 16
+"""Features in one kernel."""
 
 Tile = Callable[[Any, Array], Callable[[Any], Any]]
 """Takes a block of points and their row numbers, and gives the function of a block of queries."""
@@ -61,24 +66,65 @@ class Tiles(NamedTuple):
 
     points: Any
     rows: Array
-    pairs: int
-    """In one tile."""
+    pairs: int | None
+    """In one tile. With None, it takes all the queries."""
+    strategy: Strategy
+
+    @classmethod
+    def of(cls, points: Any, most: int, pairs: int | None, strategy: Strategy) -> "Tiles":
+        blocks = _cut(points, most, ALIGNMENT)
+        shape = jax.tree.leaves(blocks)[0].shape[:2]
+        rows = jnp.arange(shape[0] * shape[1], dtype=jnp.int32).reshape(shape)
+        return cls(blocks, rows, pairs, strategy)
 
     def sweep(self, tile: Tile, queries: Any, count: Array | None, fill: float) -> Any:
         """Each block's results for each query, as (blocks, queries, ...).
 
-        Points from `count` on are padding. A block of those alone is skipped, and gives `fill`.
+        Points from `count` on are padding. A block of those alone may give `fill` instead.
         """
 
         def run(at: tuple[Any, Array]) -> Any:
-            return _map_queries(tile(*at), queries, self.pairs // self.rows.shape[1])
+            most = _length(queries) if self.pairs is None else self.pairs // self.rows.shape[1]
+            return _map_queries(tile(*at), queries, most)
 
         def block(at: tuple[Any, Array]) -> Any:
-            if count is None or len(self.rows) == 1:
+            if count is None or len(self.rows) == 1 or not self.strategy.branches:
                 return run(at)
             return unless_padding(at[1][0] < count, run, at, fill)
 
         return lax.map(jax.checkpoint(block), (self.points, self.rows))
+
+
+def _for_a_cpu(
+    strategy: Strategy, queries: int, points: Any, kept: int, least: int
+) -> tuple[Tiles, int]:
+    """The tiles, and the most queries in a chunk."""
+    pairs = max(strategy.block, least)
+    most = max(_POINTS, least // _QUERIES, pairs // max(queries, 1))
+    tiles = Tiles.of(points, most, pairs, strategy)
+    return tiles, 8 * pairs // (kept + len(tiles.rows))
+
+
+def _for_a_gpu(
+    strategy: Strategy, queries: int, points: Any, kept: int, pairs: int
+) -> tuple[Tiles, int]:
+    """A chunk is as wide as a tile, which leaves out the innermost loop."""
+    room = 4 * strategy.block
+    widest = pairs // min(_POINTS, _length(points))
+    between_blocks = math.isqrt(room * pairs // _length(points))
+    chunk = max(1, min(queries, widest, room // max(kept, 1), between_blocks))
+    return Tiles.of(points, max(pairs // chunk, 1), None, strategy), chunk
+
+
+@jax.custom_jvp
+def _with_derivative_of(value: Any, same: Any) -> Any:
+    """Unless it is differentiated, the compiler drops the work for `same`."""
+    return value
+
+
+@_with_derivative_of.defjvp
+def _with_derivative_of_jvp(primals: tuple, tangents: tuple) -> tuple:
+    return _with_derivative_of(*primals), tangents[1]
 
 
 def map_tiles(
@@ -86,28 +132,55 @@ def map_tiles(
     queries: Any,
     points: Any,
     kept: int = 0,
-    least: int = 0,
     real: Any = None,
+    *,
+    search: bool = False,
+    fused: Callable[[Tiles, Any], Any] | None = None,
 ) -> Any:
     """`f(tiles, chunk)` for chunks of queries, joined. Both trees have their rows on axis 0.
 
-    `kept` is how many numbers `f` holds for each query, besides one for each block. A tile
-    has `least` pairs or more, if there are so many. Queries from `real` on are padding, and their
-    results may be 0.
+    Args:
+        f: Its results have the queries on axis 0.
+        queries: Those from `real` on are padding, and their results may be 0.
+        points: What the tiles are cut from.
+        kept: How many numbers `f` holds for each query, besides one for each block.
+        real: By default, all.
+        search: Whether `f` holds one number for each pair, and is not differentiated. Its tiles
+            are then larger.
+        fused: A form of `f` that holds no number for each pair, as they all go into one reduction.
+            An accelerator takes the value from it, in far larger tiles, and derivatives from `f`.
     """
     count = _length(queries)
 
-    def run(pairs: int) -> Any:
-        pairs = max(pairs, least)
-        blocks = _cut(points, max(_POINTS, least // _QUERIES, pairs // max(count, 1)), ALIGNMENT)
-        shape = jax.tree.leaves(blocks)[0].shape[:2]
-        rows = jnp.arange(shape[0] * shape[1], dtype=jnp.int32).reshape(shape)
-        tiles = Tiles(blocks, rows, pairs)
-        return _map_queries(
-            lambda chunk: f(tiles, chunk), queries, 8 * pairs // (kept + len(rows)), real
-        )
+    def run(strategy: Strategy) -> Any:
+        least = strategy.searched_pairs if search else 0
+        if strategy.branches:
+            tiles, chunk = _for_a_cpu(strategy, count, points, kept, least)
+            return _map_queries(partial(f, tiles), queries, chunk, real)
 
-    return per_platform(run, count * _length(points))
+        def over(f: Callable, pairs: int) -> Any:
+            tiles, chunk = _for_a_gpu(strategy, count, points, kept, pairs)
+            return _map_queries(partial(f, tiles), queries, chunk)
+
+        stored = over(f, max(strategy.block, least))
+        if fused is None or count * _length(points) <= strategy.block:
+            return stored
+        return _with_derivative_of(lax.stop_gradient(over(fused, strategy.fused_pairs)), stored)
+
+    return per_platform(run, small=count * _length(points) <= CPU.block)
+
+
+def log_sum_exp_in_one_pass(x: Array) -> Array:
+    """Over the last axis, with a running maximum (Milakov and Gimelshein 2018). No derivative."""
+
+    def merged(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a, s), (b, t) = first, second
+        ratio = jnp.exp(jnp.where(a == b, 0, -abs(a - b)))
+        return jnp.maximum(a, b), jnp.where(a > b, s + t * ratio, s * ratio + t)
+
+    empty = np.array(-np.inf, x.dtype), np.zeros((), x.dtype)
+    top, total = lax.reduce((lax.stop_gradient(x), jnp.ones_like(x)), empty, merged, [x.ndim - 1])
+    return top + jnp.log(total)
 
 
 def over_features(
@@ -125,9 +198,9 @@ def over_features(
         return total
 
     count = len(arrays[0])
-    if count <= _UNROLLED:
+    if count <= UNROLLED:
         return unrolled(arrays)
-    steps = -(-count // _UNROLLED)
+    steps = -(-count // UNROLLED)
     size = -(-count // steps)
 
     def cut(x: Array) -> Array:

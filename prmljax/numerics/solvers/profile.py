@@ -64,7 +64,7 @@ def search_profile(
     """Minimise, member by member. The result has no derivative.
 
     Args:
-        step: Takes the coordinate and the others.
+        step: Takes the coordinate, which is NaN for a member that has finished, and the others.
         others: Their start.
         grid: Its first and last point, and the limit beyond them.
         steps: The most that each polish takes.
@@ -76,7 +76,7 @@ def search_profile(
 
     def advance(s: _State) -> _State:
         u, count = s.at.position, s.at.steps
-        seen = step(u, s.at.others)
+        seen = step(jnp.where(s.active, u, jnp.nan), s.at.others)
         rising, at_limit = seen.position >= u, s.grid >= limit
         lost = jnp.isnan(seen.position + seen.loss)
         ended = s.polishing & (~seen.moving | (count >= steps) | lost)
@@ -123,7 +123,7 @@ def search_profile(
         )
         new = tree_where(s.active, new, s)
         if report:
-            report(new.best.steps, ~new.active)
+            report(new.best.steps.max(), ~any_true(new.active))
         return new
 
     no, unknown = jnp.zeros_like(first, bool), jnp.full_like(first, jnp.nan)

@@ -11,8 +11,9 @@ from jax import Array
 
 from prmljax.numerics.elementary import by_precision, trailing
 from prmljax.numerics.modes import broadcasting
+from prmljax.numerics.platforms import scan
 
-_WIDE_STEP = 8
+_WIDE_STEP = 22  # all the nodes of a rule for float32, and a third of those for float64
 
 
 @cache
@@ -45,8 +46,7 @@ def integrate(f: Callable[..., Array], rule: np.ndarray, *params: Array) -> Arra
             return [s + row[1] * v for s, v in zip(sums, g(row[0], *params), strict=True)], None
 
         zeros = [jnp.zeros_like(params[0])] * count
-        loop = partial(jax.lax.scan, add, zeros, jnp.asarray(rule, params[0].dtype))
-        return jax.lax.platform_dependent(cpu=loop, default=partial(loop, unroll=_WIDE_STEP))[0]
+        return scan(add, zeros, jnp.asarray(rule, params[0].dtype), _WIDE_STEP)[0]
 
     def with_partials(node: Array, *params: Array) -> list[Array]:
         value, pullback = jax.vjp(partial(f, node), *params)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.numerics.elementary import epsilon, softplus
+from prmljax.numerics.elementary import epsilon, share, softplus
 from prmljax.numerics.linalg.matrices import cholesky, diagonal, from_triangle, gram, identity_like
 from prmljax.numerics.special.simplex import log_softmax, with_last_zero
 
@@ -25,6 +25,8 @@ class Bijection:
     to_value: Callable[[Array], Array]
     log_slopes: Callable[[Array], Array]
     """At a raw value, terms that add up to ln |det ∂value/∂raw|."""
+    follows: bool = False
+    """Whether the value is the distance by which a parameter exceeds the field before it."""
 
 
 def _bounded(raw: Array) -> Array:
@@ -79,11 +81,31 @@ def _definite_log_slopes(raw: Array) -> Array:
     return log_pivots * (log_pivots.shape[-1] + 1) + math.log(2)
 
 
+def direction(x: Array) -> Array:
+    """x / |x| over the last axis, and the first axis at the origin."""
+    size = lax.stop_gradient(abs(x).max(-1, keepdims=True))
+    x = jnp.where(size == 0, jnp.eye(1, x.shape[-1], dtype=x.dtype)[0], share(x, size))
+    return x / jnp.sqrt((x * x).sum(-1, keepdims=True))
+
+
+def _radial_log_slopes(raw: Array) -> Array:
+    """The length of a raw direction is left over, so it gets a density: that of χ_D / √D."""
+    half = raw.shape[-1] / 2
+    return (math.log(2) + half * math.log(half) - math.lgamma(half)) / (2 * half) - half * raw**2
+
+
+def beyond(start: Array, distance: Array) -> Array:
+    """`start` + `distance`, but no nearer than the next float."""
+    return start + jnp.maximum(distance, lax.stop_gradient(abs(start)) * epsilon(start))
+
+
 IDENTITY = Bijection(lambda x: x, lambda raw: raw, jnp.zeros_like)
 LOGITS = Bijection(_finite, lambda raw: raw, jnp.zeros_like)
 SIMPLEX = Bijection(
     lambda p: _log(p[..., :-1]) - _log(p[..., -1:]), lambda r: jnp.exp(_log_probs(r)), _log_probs
 )
+ABOVE = Bijection(_log, _exp, lambda raw: raw, follows=True)
+SPHERE = Bijection(lambda x: x, direction, _radial_log_slopes)
 FACTOR = Bijection(_factor_to_raw, _raw_to_factor, _factor_log_slopes)
 DEFINITE = Bijection(
     lambda x: _factor_to_raw(cholesky(x)), lambda r: gram(_raw_to_factor(r)), _definite_log_slopes

@@ -16,6 +16,7 @@ from prmljax.numerics.elementary import (
     LOG_2PI,
     divide,
     epsilon,
+    exp_excess,
     log_growth,
     log_ratio,
     polynomial,
@@ -25,7 +26,7 @@ from prmljax.numerics.elementary import (
 from prmljax.numerics.modes import jit
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
-from prmljax.numerics.special.saddle import log_parallel_sum, log_peak, stirling
+from prmljax.numerics.special.saddle import beta_log_peak, log_parallel_sum, log_peak, stirling
 from prmljax.numerics.special.tails import (
     Tails,
     beta_tails,
@@ -112,6 +113,11 @@ def gamma_local(a: Array, t: Array) -> tuple[Tails, Array, Array]:
     return gamma_tails(a, m, gap, jnp.log(a) + t), gap, m
 
 
+def gamma_offset_log_prob(a: Array, t: Array) -> Array:
+    """The log density of the offset t."""
+    return log_peak(a) - a * exp_excess(t)
+
+
 def gamma_residual(t: Array, a: Array, *levels: Array) -> tuple[Array, Array]:
     return miss(gamma_local(a, t)[0], *levels)
 
@@ -147,6 +153,12 @@ def beta_local(
     logit = t + log_ratio(a, b)
     log_x, log_y = -softplus(-logit), -softplus(logit)
     return beta_tails(a, b, x, y, log_x, log_y, gap, peak), gap, (a + b) * x * y
+
+
+def beta_offset_log_prob(a: Array, b: Array, t: Array) -> Array:
+    """The log density of the offset t, as a sum of positive terms."""
+    p, q = divide(a, a + b), divide(b, a + b)
+    return beta_log_peak(a, b) - (a + b) * jnp.log1p(q * exp_excess(-p * t) + p * exp_excess(q * t))
 
 
 def _beta_residual(t: Array, a: Array, b: Array, *levels: Array) -> tuple[Array, Array]:

@@ -66,6 +66,16 @@ def digamma_gap(x: Array) -> Array:
     return divide(0.5, x) - stirling_slope(x)
 
 
+@jit
+def trigamma_gap(x: Array) -> Array:
+    """ψ′(x) − 1 / x, to full relative precision."""
+    steps, numbers, small, low, r = _shift(x)
+    series = r * r * (0.5 + r * polynomial(numbers, r * r))
+    # Each step of the recurrence adds 1 / y² − 1 / y + 1 / (y + 1).
+    added = sum(divide(1.0, (low + j) ** 2 * (low + j + 1)) for j in range(steps))
+    return series + jnp.where(small, added, 0)
+
+
 def digamma(x: Array) -> Array:
     return jnp.log(x) - digamma_gap(x)
 
@@ -117,14 +127,18 @@ def deviance(
     underflow. `extra` turns a density of ln m into one of m; adding it here keeps the factor
     x − 1 whole, which the edge of the support and the derivative near it both need.
     """
+    growth = log_ratio(m, jnp.where(x == 0, 1, x), log_m)
     gap = m - x if gap is None else gap
+    return jnp.where(x == 0, gap, deviance_given(x, m, gap, growth, extra))
+
+
+def deviance_given(x: Array, m: Array, gap: Array, growth: Array, extra: int) -> Array:
+    """`deviance` for x > 0, from `gap` = m − x and `growth` = ln(m / x)."""
     near = 3 * abs(gap) < x + m
     close = jnp.where(near, gap, 0)
     v = divide(close, jnp.where(near, x + m, 1))
-    excess = atanh_excess(v)
-    series = close * v - (x - extra) * excess + 2 * extra * v
-    direct = gap - times_log(x - extra, log_ratio(m, jnp.where(x == 0, 1, x), log_m))
-    return jnp.where(near, series, jnp.where(x == 0, gap, direct))
+    series = close * v - (x - extra) * atanh_excess(v) + 2 * extra * v
+    return jnp.where(near, series, gap - times_log(x - extra, growth))
 
 
 def poisson_log_pmf(k: Array, mean: Array, gap: Array | None = None) -> Array:

@@ -104,3 +104,58 @@ def pick(values: Array, classes: Array) -> Array:
 
     classes = classes + jnp.zeros_like(values[..., 0], classes.dtype)
     return sharded_as(classes, take)(values, classes)
+
+
+_LEADING = 0.75  # a share that only one class can pass, whatever the rounding
+
+
+def _exponentials(logits: Array) -> tuple[Array, Array, Array]:
+    """The largest logit, the exponentials of the logits less that, and the sum of those."""
+    top = lax.stop_gradient(logits).max(-1)
+    terms = jnp.exp(logits - top[..., None])
+    return top, terms, terms.sum(-1)
+
+
+@jax.custom_jvp
+def log_shares(logits: Array) -> Array:
+    """`log_softmax` with no search for the largest. Near 0, only its derivatives are as precise."""
+    top, _, total = _exponentials(logits)
+    return logits - top[..., None] - jnp.log(total)[..., None]
+
+
+@log_shares.defjvp
+@broadcasting
+def _log_shares_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """From the change in a leading logit, since 1 − p would cancel for a class near certainty."""
+    (logits,), (change,) = primals, tangents
+    _, terms, total = _exponentials(logits)
+    leads = terms > _LEADING * total[..., None]
+    change = jnp.where(leads, 0, change - jnp.where(leads, change, 0).sum(-1, keepdims=True))
+    return log_shares(logits), change - ((terms * change).sum(-1) / total)[..., None]
+
+
+def _rest(terms: Array) -> Array:
+    """The sum of all but a leading term, which is 1. A CPU fuses `floor` into it, but no mask."""
+    return (terms * jnp.floor(1 + _LEADING - terms)).sum(-1)
+
+
+@jax.custom_jvp
+def log_choice(logits: Array, classes: Array) -> Array:
+    """`pick(log_softmax(logits), classes)`, as precise, in fewer passes. Bad logits give NaN."""
+    top, terms, total = _exponentials(logits)
+    excess = jnp.where(_LEADING * total < 1, _rest(terms), total - 1)
+    return pick(logits, classes) - top - jnp.log1p(excess)
+
+
+@log_choice.defjvp
+@broadcasting
+def _log_choice_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The slope if a leading class is chosen, and then the move from that to the one that is."""
+    (logits, classes), (change, _) = primals, tangents
+    top, terms, total = _exponentials(logits)
+    is_led = _LEADING * total < 1
+    leads = terms > jnp.where(is_led, _LEADING, jnp.inf)[..., None]
+    slopes = jnp.where(leads, _rest(terms)[..., None], -terms) * (1 / total)[..., None]
+    move = pick(change, classes) - jnp.where(leads, change, 0).sum(-1)
+    move = jnp.where(is_led & (pick(logits, classes) - top > -0.5), 0, move)
+    return log_choice(logits, classes), move + (slopes * change).sum(-1)

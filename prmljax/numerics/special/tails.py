@@ -28,6 +28,7 @@ from prmljax.numerics.elementary import (
 )
 from prmljax.numerics.linalg.matrices import square_norm
 from prmljax.numerics.modes import jit
+from prmljax.numerics.platforms import is_due
 from prmljax.numerics.solvers.quadrature import integrate, legendre
 from prmljax.numerics.special.saddle import (
     beta_log_peak,
@@ -128,7 +129,7 @@ def _mend_small_shape(
             log_scale = shape * (rises[0] - rises[1]) - jnp.log1p(divide(shape, b))
         return jnp.where(use, shape * log_x + log_scale + jnp.log1p(shape * rest), log_near)
 
-    return lax.cond(any_true(use), mend, lambda: log_near)
+    return lax.cond(is_due(any_true(use)), mend, lambda: log_near)
 
 
 @jit
@@ -240,7 +241,8 @@ def student_log_density(df: Array, z: Array, dim: Array | None = None) -> Array:
 @jit
 def student_tails(df: Array, z: Array) -> Tails:
     """The tails of the standard Student t. z² / (df + z²) is a Beta(½, df / 2)."""
-    df, z = jnp.broadcast_arrays(df, z)
+    largest = jnp.finfo(z.dtype).max / 4  # a finite value over a small scale can overflow
+    df, z = jnp.broadcast_arrays(df, z.clip(-largest, largest))
     log_density = student_log_density(df, z[..., None])
     df, half = finite_df(df), jnp.full_like(df, 0.5)
     root = jnp.sqrt(df)

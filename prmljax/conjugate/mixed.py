@@ -1,0 +1,134 @@
+"""Models whose prior is a mixture of conjugate ones.
+
+The posterior is the mixture of the components' own posteriors, with each weight multiplied by
+that component's evidence. So a model's formulas only ever see one component at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import guarded
+from prmljax.core.distribution import Distribution
+from prmljax.data.pytree import assemble, replace
+from prmljax.mixtures.mixture import Mixture
+from prmljax.numerics.modes import jit
+from prmljax.numerics.reductions.members import map_members
+from prmljax.numerics.reductions.padding import Placement, stored
+from prmljax.numerics.special.simplex import log_mix, shares
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def is_mixed(model: Any) -> bool:
+    return isinstance(model._prior, Mixture)
+
+
+def as_mixture(weights: Array, components: Any) -> Any:
+    """From parts that are computed, and have one shape."""
+    return assemble(Mixture, weights=weights, components=components)
+
+
+def under_component(model: Any, k: int) -> Any:
+    return replace(model, _prior=model._prior.components[..., k])
+
+
+def _mapped(model: Any, method: Callable[[Any], Any], axis: int) -> Any:
+    """`method` under each component, with those on this axis of the results."""
+
+    def one(prior: Any) -> Any:
+        return method(replace(model, _prior=prior))
+
+    return jax.vmap(one, len(model.batch_shape), axis)(model._prior.components)
+
+
+def _weighed(model: Any, evidence: Callable[[Any], Array]) -> tuple[Array, Array]:
+    return log_mix(_mapped(model, evidence, -1), shares(model._prior.weights), -1)
+
+
+def _weights(model: Any) -> Array:
+    return _weighed(model, type(model)._relative_evidence)[1]
+
+
+_checked_weights = guarded(_weights)
+
+
+def log_evidence(model: Any) -> Array:
+    return jnp.where(model.count == 0, 0, _weighed(model, type(model)._log_evidence)[0])
+
+
+def posterior(model: Any) -> Mixture:
+    components = _mapped(model, type(model)._posterior, len(model.batch_shape))
+    return as_mixture(_weights(model), components)
+
+
+def _each_component(model: Any, method: Callable[[Any], Any]) -> Any:
+    """`_mapped` onto axis 0. A concrete model runs the kernels that a plain prior has compiled."""
+    if Placement.of(model) is None:
+        return _mapped(model, method, 0)
+    each = [method(under_component(model, k)) for k in range(model._prior.weights.shape[-1])]
+    xp = _namespace(each)
+    return jax.tree.map(lambda *x: xp.stack(x), *each)
+
+
+def _namespace(*trees: Any) -> Any:
+    return np if (place := Placement.of(trees)) and place.on_host else jnp
+
+
+def _joined(weights: Array, each: Any) -> Mixture:
+    """Of distributions with the component on their first batch axis."""
+    if not isinstance(each, Distribution):
+        raise TypeError(f"under a Mixture prior, a {type(each).__name__} cannot be a component")
+    count, *batch = each.batch_shape
+    xp = _namespace(each)
+    components = jax.tree.map(lambda x: stored(xp.moveaxis(x, 0, len(batch))), each)
+    return as_mixture(stored(weights, (*batch, count)), components)
+
+
+def _marginals(weights: Array, each: dict[str, Any]) -> dict[str, Mixture]:
+    """The entries of a vector share their weights."""
+    entries = _namespace(weights).expand_dims(weights, -2)
+    return {
+        name: _joined(entries if len(d.batch_shape) > weights.ndim else weights, d)
+        for name, d in each.items()
+    }
+
+
+@jit
+def _weighted_sum(weights: Array, values: Array) -> Array:
+    return (weights * jnp.where(weights == 0, 0, values)).sum(-1)
+
+
+def _average(weights: Array, each: Array) -> Array:
+    values = _namespace(each).moveaxis(each, 0, -1)
+    operands = ((x, x.shape[:-1]) for x in (weights, values))
+    return map_members(_weighted_sum, *operands, light=True)
+
+
+COMBINED: dict[str, Callable[[Array, Any], Any]] = {
+    "predictive": _joined,
+    "marginals": _marginals,
+    "expected_log_likelihood": _average,
+}
+"""The methods that a model writes for a plain prior, and how their results are mixed."""
+
+
+def over_components(name: str) -> Callable[[F], F]:
+    """The decorator for a method in `COMBINED`."""
+
+    def decorate(method: Any) -> Any:
+        @functools.wraps(method)
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_mixed(self):
+                return method(self, *args, **kwargs)
+            each = _each_component(self, lambda model: method(model, *args, **kwargs))
+            return COMBINED[name](_checked_weights(self), each)
+
+        return run
+
+    return decorate

@@ -1,0 +1,138 @@
+"""Read rows for a model, and add their statistics to its own."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.conjugate.state import ModelState
+from prmljax.core.batched import dtype_of, each_member
+from prmljax.data.accumulator import Accumulator
+from prmljax.data.inputs import (
+    Numbers,
+    Shape,
+    as_array,
+    batch_of,
+    cast,
+    common_shape,
+    is_traced,
+    omits,
+)
+from prmljax.data.pytree import replace
+from prmljax.data.rows import Rows, Schema
+from prmljax.data.statistics import Statistics
+from prmljax.data.table import Table
+from prmljax.data.verification import verify
+from prmljax.numerics.modes import jit
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.members import map_members
+from prmljax.numerics.reductions.padding import Placement, lengthened, spread
+from prmljax.numerics.reductions.sharding import sharded_alike
+
+M = TypeVar("M", bound=ModelState)
+
+
+@jit
+def _merge(model: ModelState, stats: Statistics) -> Any:
+    own = stats.count.value.shape
+    batch = np.broadcast_shapes(model.batch_shape, own)
+    model = model.broadcast_to(batch)
+    stats = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(own) :]), stats)
+    model, stats = sharded_alike((model, stats), len(batch))
+    return replace(model, _stats=model._stats.merged(stats))
+
+
+def _as_row(x: Any, shape: Shape) -> Any:
+    return (jnp if is_traced(x) else np).broadcast_to(x, (1, *shape))
+
+
+@jit(static_argnums=(0, 1, 2))
+def _observed(
+    kind: type[Statistics], schema: Schema, omit: bool, earlier: Statistics, *row: Array
+) -> tuple[Statistics, Array]:
+    """The statistics with one more row, whose weight comes last; and where its own are finite."""
+    batch, ranks = earlier.count.value.shape, [rule.ndim for _, rule in schema.columns] + [0]
+    *columns, weights = (
+        _as_row(x, batch + x.shape[x.ndim - rank :]) for x, rank in zip(row, ranks, strict=True)
+    )
+    stats = kind.of(Rows(tuple(columns), weights, None, schema, omit, None))
+    earlier, stats = sharded_alike((earlier, stats), len(batch))
+    return earlier.merged(stats), stats.is_finite()
+
+
+def plus_row(model: M, columns: tuple, weight: Numbers, missing: str) -> M:
+    """With one more observation of each member."""
+    schema = model._schema.given(columns)
+    names, batch = [name for name, _ in schema.columns] + ["weight"], model.batch_shape
+    dtype, row = dtype_of(model), []
+    events = dict(zip(names, model._column_events, strict=False))
+    for name, value in zip(names, (*columns, weight), strict=True):
+        array, event = cast(as_array(name, value), dtype), events.get(name, ())
+        own = batch_of({name: array}, [event]) if event else array.shape
+        if own and own != batch and common_shape(**{name: own}, model=batch) != batch:
+            raise ValueError(
+                f"{name} has the batch shape {own}, but the model has {batch}; "
+                "use `update` for many rows, or `broadcast_to` for a larger batch"
+            )
+        row.append((array, own))
+    kernel = partial(_observed, model._stats_type, schema, omits(missing))
+    stats, finite = map_members(kernel, (model._stats, batch), *row, light=True)
+    if is_traced(finite) or not finite.is_fully_addressable or not np.asarray(finite).all():
+        *given, weights = (_as_row(x, batch + x.shape[len(own) :]) for x, own in row)
+        table = read_table(model, tuple(given), weights, None, None, missing)
+        verify(table, finite.all(), single=True)
+    return replace(model, _stats=stats)
+
+
+def read_table(
+    model: ModelState,
+    columns: tuple,
+    weights: Numbers,
+    groups: Numbers,
+    num_groups: int | None,
+    missing: str,
+) -> Table:
+    table = Table.read(
+        model._schema,
+        columns,
+        events=model._column_events,
+        batch=model.batch_shape,
+        dtypes=(dtype_of(model),),
+        weights=weights,
+        groups=groups,
+        num_groups=num_groups,
+        missing=missing,
+        for_one="; for a single observation use `observe`",
+    )
+    if table.ids is None:
+        common_shape(model=model.batch_shape, data=table.batch_shape)
+    return table
+
+
+def plus_groups(model: M, stats: Statistics, grouped: bool) -> M:
+    """`plus_statistics`. Groups that the rows do not reach get no data."""
+    own, wanted = stats.count.value.shape, model.batch_shape[-1:]
+    if grouped and wanted > own:
+        stats = lengthened(stats, 0, wanted[0], "constant")
+    return plus_statistics(model, stats)
+
+
+def plus_statistics(model: M, stats: Statistics) -> M:
+    """With the data that these statistics stand for."""
+    batch = stats.count.value.shape
+    fresh = not model.batch_shape and (place := Placement.of(model, stats)) and not place.device
+    fresh = fresh and isinstance(stats, type(model._stats))  # or the model would lose a statistic
+    if fresh and not np.any([np.asarray(x).any() for x in jax.tree.leaves(model._stats)]):
+        return replace(spread(replace(model, _stats=None), (), batch), _stats=stats)
+    return each_member(model, _merge, (stats, batch), light=True)
+
+
+def accumulator_for(model: ModelState, table: Table, place: Placement) -> Accumulator:
+    return Accumulator(model._stats_type, model._events, table, place)
+
+
+def statistics_in(model: ModelState) -> list[Total]:
+    return list(model._stats.totals().values())

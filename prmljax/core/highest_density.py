@@ -1,0 +1,104 @@
+"""The interval of highest density, from a family's quantiles and density.
+
+The mass α that it leaves out is split as α σ(u) below and α σ(−u) above, and u is solved for so
+that the density is the same at both ends. On that scale an end
+keeps its digits however close it comes to the end of the support.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.numerics.elementary import by_precision, epsilon, nan_unless, sigmoid, trailing
+from prmljax.numerics.solvers.implicit import implicit
+from prmljax.numerics.solvers.roots import with_slope
+from prmljax.numerics.solvers.secant import secant
+
+_REACH = 40.0  # of u; past it, the interval starts or ends where the support does
+_MARGIN = 1e-3  # of the width; this near an end, the density is not compared
+_PROBES = np.r_[
+    np.linspace(2 * _MARGIN, 1 - 2 * _MARGIN, 24),
+    -np.geomspace(2 * _MARGIN, 8, 12),
+    1 + np.geomspace(2 * _MARGIN, 8, 12),
+]
+
+
+def _bounds(d: Any, like: Array) -> tuple[Array, Array]:
+    low, high = (jnp.asarray(end, like.dtype) for end in d._bounds())
+    return low, high
+
+
+def _height(d: Any, x: Array) -> Array:
+    """The log density, at the nearest float that is strictly within the support."""
+    low, high = lax.stop_gradient(_bounds(d, x))
+    tiny, largest = jnp.finfo(x.dtype).tiny, jnp.finfo(x.dtype).max
+    low = jnp.where(low == 0, tiny, jnp.nextafter(low, high))
+    high = jnp.where(high == 0, -tiny, jnp.nextafter(high, low))
+    return d._log_prob(x.clip(low.clip(-largest), high.clip(max=largest)))
+
+
+def _imbalance(u: Array, d: Any, mass: Array, outside: Array) -> Array:
+    below, above = outside * sigmoid(u), outside * sigmoid(-u)
+    ends = d._inverse_tails(jnp.stack([below, below + mass]), jnp.stack([above + mass, above]))
+    heights = _height(d, ends)
+    return heights[0] - heights[1]
+
+
+def _residual(u: Array, d: Any, mass: Array, outside: Array, pinned: Array) -> tuple[Array, Array]:
+    value, slope = with_slope(_imbalance, u, d, mass, outside)
+    free = (pinned == 0) & (slope > 0)
+    return jnp.where(free, value, 0), jnp.where(free, slope, 1)
+
+
+def _is_highest(d: Any, low: Array, high: Array, landmarks: Array | None) -> Array:
+    """Whether no point that is looked at outside has a greater density than one inside."""
+    first, last = _bounds(d, low)
+    x = low + trailing(jnp.asarray(_PROBES, low.dtype), low.ndim) * (high - low)
+    parts = [x.clip(first, last), *(jnp.broadcast_to(b, (1, *low.shape)) for b in (first, last))]
+    x = jnp.concatenate(parts if landmarks is None else [*parts, landmarks])
+    heights = d._log_prob(x)
+    margin = _MARGIN * (high - low) + 8 * epsilon(x) * abs(x)
+    known = jnp.isfinite(x) & ~jnp.isnan(heights)
+    inside = known & (x > low + margin) & (x < high - margin)
+    beyond = known & ((x < low - margin) | (x > high + margin))
+    least = jnp.where(inside, heights, jnp.inf).min(0)
+    slack = 64 * epsilon(x) * (1 + abs(least).clip(max=1e3))
+    return jnp.where(beyond, heights, -jnp.inf).max(0) <= least + slack
+
+
+def highest_density(d: Any, mass: Array, outside: Array) -> tuple[Array, Array]:
+    """For a `Univariate`, and a `mass` = 1 − `outside` below 1 that has the result's shape."""
+    # Rounding hides the difference between the ends of a shorter interval, so it is cut from this.
+    extra = (by_precision(mass, 2e-3, 1e-5) - mass).clip(0)
+    params = (d, mass + extra, outside - extra)
+    fixed, wide, rest = lax.stop_gradient(params)
+    start = jnp.zeros_like(mass)
+    limits = jnp.stack([start - _REACH, start + _REACH])
+    if (landmarks := fixed._landmarks(wide)) is not None:
+        # Among intervals that hold the highest peak, the imbalance changes its sign only once.
+        heights = _height(fixed, landmarks)
+        best = jnp.where(jnp.isnan(heights), -jnp.inf, heights).argmax(0)
+        level = fixed.cdf(jnp.take_along_axis(landmarks, best[None], 0)[0])
+        shares = (jnp.stack([level - wide, level]) / rest).clip(0, 1)
+        limits = (jnp.log(shares) - jnp.log1p(-shares)).clip(-_REACH, _REACH)
+        flat = heights.max(0) == heights.min(0)
+        limits = jnp.where(flat, 0, limits)
+    tolerance = by_precision(mass, 3e-5, 1e-10) * wide
+    u = secant(
+        lambda u: _imbalance(u, fixed, wide, rest), start, wide, (limits[0], limits[1]), tolerance
+    )
+    at_first, at_last = u <= -_REACH, u >= _REACH
+    pinned = at_first | at_last
+    u = implicit(_residual, jnp.where(pinned, 0, u), (*params, pinned.astype(u.dtype)))
+    below, above = (params[2] * sigmoid(sign * u) + extra / 2 for sign in (1, -1))
+    # At an end of the support, both levels are those of the other end, whose derivative is finite.
+    least = jnp.finfo(mass.dtype).tiny
+    p = jnp.where(at_first, mass, jnp.where(at_last, outside, jnp.stack([below, below + mass])))
+    q = jnp.where(at_first, outside, jnp.where(at_last, mass, jnp.stack([above + mass, above])))
+    low, high = d._inverse_tails(p.clip(least), q.clip(least))
+    first, last = _bounds(d, mass)
+    low, high = jnp.where(at_first, first, low), jnp.where(at_last, last, high)
+    ok = _is_highest(fixed, *lax.stop_gradient((low, high)), landmarks)
+    return nan_unless(ok, low), nan_unless(ok, high)

@@ -1,0 +1,54 @@
+"""Read rows of data for a given distribution, with its support, shapes and dtype."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import astype, dtype_of
+from prmljax.core.density import Density, named_parts, parts_of
+from prmljax.data.inputs import Numbers, common_shape, is_traced
+from prmljax.data.rounding import warn_if_rounded
+from prmljax.data.rows import Schema
+from prmljax.data.table import Table
+from prmljax.data.verification import verify_rows
+from prmljax.data.weighted import checked_frequencies, frequencies
+
+D = TypeVar("D", bound=Density)
+
+
+def has_spread(d: Density) -> bool:
+    """Whether a fit of this family depends on how far the rows lie from each other."""
+    return not parts_of(d, d.support)[0].integer and len(jax.tree.leaves(d)) > 1
+
+
+def read_rows(
+    d: D, x: Numbers, weights: Numbers, missing: str, least: int = 1, quiet: bool = False
+) -> tuple[D, Table, Any]:
+    """The distribution, a table of rows (N, *batch, *event), and its `frequencies`.
+
+    The rows of positive weight are in the support.
+    """
+    given = named_parts(d, x, "x")
+    rules = parts_of(d, d.support)
+    if not is_traced(rules):  # bounds that are arrays
+        rules = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, Array) else x, rules)
+    table = Table.read(
+        Schema(tuple(zip(given, rules, strict=True))),
+        tuple(given.values()),
+        events=parts_of(d, d.event_shape),
+        dtypes=(dtype_of(d),),
+        weights=weights,
+        missing=missing,
+    )
+    if len(table.lead) != 1 + len(d.batch_shape) or len(table) < least:
+        wanted = (f"N ≥ {least}", *d.batch_shape, *parts_of(d, d.event_shape)[0])
+        raise ValueError(f"x must have shape {wanted}, but has shape {table.columns[0].shape}")
+    common_shape(x=table.lead, distribution=d.batch_shape)
+    if not least:
+        verify_rows(table)
+    weights = checked_frequencies(table) if least else frequencies(table)
+    if has_spread(d) and not quiet:
+        warn_if_rounded(table)
+    return astype(d, table.dtype), table, weights

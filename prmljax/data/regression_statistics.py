@@ -1,0 +1,153 @@
+"""The statistics of a regression: the moments of the features and the response together.
+
+A residual variance is a small difference of these sums. So their scatter keeps twice the digits
+of a float through every step, where other statistics need only not drift.
+"""
+
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.data.inputs import is_traced
+from prmljax.data.moments import centred_moments
+from prmljax.data.pytree import replace
+from prmljax.data.rounding import is_rounded, warn_if_rounded
+from prmljax.data.rows import Rows, Schema
+from prmljax.data.runs import Runs, in_runs
+from prmljax.data.statistics import pooled_mean
+from prmljax.data.table import Table
+from prmljax.data.vector_statistics import VectorMoments
+from prmljax.numerics.elementary import share, trailing
+from prmljax.numerics.linalg.matrices import outer
+from prmljax.numerics.modes import broadcasting
+from prmljax.numerics.reductions.compensated import Total
+from prmljax.numerics.reductions.padding import Placement
+from prmljax.numerics.reductions.summation import Outer, sum_rows, take
+
+_FEW_FEATURES = 5  # whose products are scattered sooner than their rows are sorted
+
+
+def _joined(x: Array, features: Array) -> Array:
+    return jnp.concatenate([features, x[..., None]], -1)
+
+
+def _in_two_passes(rows: Rows) -> tuple[Total, Total, Total]:
+    schema = Schema(rows.schema.columns[1:])
+    return centred_moments(replace(rows, columns=(_joined(*rows.columns),), schema=schema))
+
+
+def _heaviest_rows(rows: Rows) -> Array:
+    """One of each member's rows. The squares about it are at most n + 1 times the scatter."""
+    x, weights = rows.columns[0], rows.frequencies()
+    if rows.ids is None:
+        weights = jnp.broadcast_to(weights, (len(x), *rows.batch_shape))
+        best = lax.argmax(weights, 0, jnp.int32)
+        parts = (
+            jnp.take_along_axis(c, trailing(best[None], c.ndim - x.ndim), 0)[0]
+            for c in rows.columns
+        )
+        return jnp.where(weights.max(0)[..., None] > 0, _joined(*parts), 0)
+
+    def greatest(values: Array) -> Array:
+        zeros = jnp.zeros(rows.num_groups, values.dtype)
+        return zeros.at[rows.ids].max(values, mode="drop", wrap_negative_indices=False)
+
+    usable = weights > 0
+    if rows.weights is not None:
+        usable &= weights >= take(greatest(weights), rows.ids)
+    best = greatest(jnp.where(usable, jnp.arange(1, len(x) + 1, dtype=jnp.int32), 0))
+    picked = _joined(*(take(c, best - 1) for c in rows.columns))
+    return jnp.where(best[:, None] > 0, picked, 0)
+
+
+def _centred(count: Array, first: Array, second: Array) -> tuple[Array, Array]:
+    offset = share(first, count[..., None])
+    return offset, second - outer(first, offset)
+
+
+def _sum_runs(runs: Runs, pivot: Array) -> tuple[Total, ...]:
+    """Each run counts as one row. A bad row gives sums that are not finite."""
+    weights = runs.frequencies()
+    dot = partial(
+        lax.dot_general,
+        dimension_numbers=(((1,), (1,)), ((0,), (0,))),
+        precision=lax.Precision.HIGHEST,
+    )
+
+    def term(run: tuple, pivot: Array) -> tuple[Array, ...]:
+        # The columns stay apart, as joining them takes a CPU longer than all their products.
+        x, features, w = run
+        root = w if runs.weights is None else jnp.sqrt(w)
+        t = jnp.where(w == 0, 0, root * (x - pivot[:, -1:]))
+        f = jnp.where(w[..., None] == 0, 0, root[..., None] * (features - pivot[:, None, :-1]))
+        return w.sum(1), dot(root, t), dot(root, f), dot(t, t), dot(t, f), dot(f, f)
+
+    def finish(n: Array, t: Array, f: Array, tt: Array, tf: Array, ff: Array) -> tuple:
+        second = jnp.concatenate([_joined(tf, ff), _joined(tt, tf)[:, None]], 1)
+        return _centred(n, _joined(t, f), second)
+
+    arrays, ids = jax.tree.map(
+        lambda x: x.reshape(-1, runs.length, *x.shape[1:]), ((*runs.columns, weights), runs.ids)
+    )
+    extent = {"num_groups": runs.num_groups, "count": runs.count // runs.length}
+    return sum_rows(term, arrays, pivot, ids=ids[:, 0], finish=finish, **extent)
+
+
+@jax.custom_jvp
+def _moments(rows: Rows) -> tuple[Total, Total, Total]:
+    """From one pass, whose products too are in float64."""
+    if rows.columns[0].dtype == jnp.float64 or len(rows.columns[0]) == 1:
+        return _in_two_passes(rows)
+
+    def term(w: Array, x: Array, features: Array, pivot: Array) -> tuple:
+        offset = _joined(x, features) - pivot
+        first = w[..., None] * offset
+        return w, first, Outer(first, offset)
+
+    pivot = _heaviest_rows(rows)
+    count, offset, scatter = (
+        _sum_runs(rows, pivot) if isinstance(rows, Runs) else rows.sum(term, pivot, finish=_centred)
+    )
+    return count, Total.of(pivot).plus(offset), scatter
+
+
+@_moments.defjvp
+@broadcasting
+def _moments_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
+    return _moments(*primals), jax.jvp(_in_two_passes, primals, tangents)[1]
+
+
+class RegressionMoments(VectorMoments):
+    """Of the vectors (features, x), from the columns `x` and `features`."""
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> Self:
+        return cls(*_moments(rows))
+
+    @classmethod
+    def arranged(cls, block: Rows, place: Placement) -> Rows:
+        wide = block.columns[1].shape[-1] > _FEW_FEATURES and block.columns[1].dtype == np.float32
+        return in_runs(block, place) if wide else block
+
+    def merged(self, other: Self) -> Self:
+        n, m, gap = self.count.value, other.count.value, other.mean.minus(self.mean)
+        pull = Total.of(gap[..., None]).times(trailing(n * share(m, n + m), 2))
+        scatter = self.scatter.plus(other.scatter).plus(pull.times(gap[..., None, :]))
+        mean = pooled_mean(self.mean, n[..., None], other.mean, m[..., None])
+        return type(self)(self.count.plus(other.count), mean, scatter)
+
+    def discounted(self, factor: Array) -> Self:
+        return replace(super().discounted(factor), scatter=self.scatter.times(trailing(factor, 2)))
+
+    def warn_if_rounded(self, table: Table) -> None:
+        swapped = Schema(table.schema.columns[::-1])
+        tables = table, replace(table, columns=table.columns[::-1], schema=swapped)
+        if any(map(is_rounded, tables)) and not is_traced(self):
+            with np.errstate(over="ignore"):
+                narrow: Any = jax.tree.map(np.asarray, self).narrow()
+            warn_if_rounded(tables[0], narrow[..., -1])
+            warn_if_rounded(tables[1], narrow[..., :-1])

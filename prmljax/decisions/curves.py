@@ -1,0 +1,138 @@
+"""Cdfs on a common line, and areas under curves of them.
+
+Each result here is an integral ∫ H dF. The line is cut at quantiles of every member, so that the
+narrowest is resolved as well as the widest, and on each piece the curve (F, H) is interpolated.
+No density is needed, so a singular one does no harm, and rounding a node only slides it along
+the curve.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.batched import dtype_of
+from prmljax.core.univariate import Univariate
+from prmljax.numerics.elementary import by_precision, epsilon, trailing, tree_where
+from prmljax.numerics.modes import jit
+from prmljax.numerics.special.links import IDENTITY, Link
+from prmljax.numerics.special.tails import normal_tails
+
+
+def require_continuous(name: str, d: Any) -> None:
+    on_line = isinstance(d, Univariate) and d.event_shape == () and not d._circular
+    if not on_line or d.support.integer:
+        kind = type(d).__name__
+        for method in "posterior", "mean_marginal":
+            kind += f"; pass its `{method}()`" * hasattr(d, method)
+        raise TypeError(f"{name} must be a continuous distribution on a line, not a {kind}")
+
+
+def common_link(p: Univariate, q: Univariate) -> Link:
+    return p._link if p._link is q._link else IDENTITY
+
+
+class Cdf(NamedTuple):
+    """A batch of distributions, as functions of the offset of a link from their `centre`."""
+
+    link: Link
+    centre: Array
+    cuts: Array
+    """Offsets that rise along axis 0. Outside them lies no more than a rounding of the mass."""
+    nodes: int
+    """How many a piece between two cuts needs."""
+    below: Callable[[Array], Array]
+    above: Callable[[Array, Array], Array]
+    """From offsets and `below` there to 1 − `below`, with what digits can be had in the tail."""
+
+
+def exact_cdf(d: Univariate, link: Link, far: bool = False) -> Cdf:
+    """`link` is that of `d`, or the identity. With `far`, the cuts are fit for a mean."""
+    like = jnp.zeros((), dtype_of(d))
+    if far:
+        scores = np.linspace(-7, 7, by_precision(like, 45, 65))
+    else:
+        reach, count = by_precision(like, (5.5, 19), (8.0, 49))
+        even = np.linspace(-1, 1, count)
+        scores = reach * even * (3 + even**2) / 4
+    tails, nodes = (
+        normal_tails(jnp.asarray(scores, like.dtype)),
+        7 if far else by_precision(like, 5, 7),
+    )
+    limit = jnp.finfo(like.dtype).max / 8
+    cuts = lax.stop_gradient(d)._link_cuts(tails.cdf(), tails.flipped().cdf()).clip(-limit, limit)
+    if link is not d._link:
+        values = d._link.value(lax.stop_gradient(d._link_centre) + cuts)
+        return Cdf(link, jnp.zeros_like(cuts[0]), values, nodes, d.cdf, lambda x, _: d.sf(x))
+
+    def above(t: Array, below: Array) -> Array:
+        rough, refined = 1 - below, d._link_sf(t)
+        return jnp.where(abs(refined - rough) <= 2 * epsilon(t), refined, rough)
+
+    return Cdf(link, d._link_centre, cuts, nodes, d._link_cdf, above)
+
+
+@cache
+def _collocation(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Lobatto nodes on [0, 1], and the matrix M with ∫ H dF = Hᵀ M F for values at them."""
+    legendre = np.polynomial.legendre
+    top = legendre.Legendre.basis(count - 1)
+    nodes = np.r_[-1, np.sort(top.deriv().roots().real), 1]
+    to_series = np.linalg.inv(legendre.legvander(nodes, count - 1))
+    slopes = legendre.legvander(nodes, count - 2) @ legendre.legder(to_series)
+    weights = 2 / (count * (count - 1) * top(nodes) ** 2)
+    return (nodes + 1) / 2, weights[:, None] * slopes
+
+
+Point = tuple[Array, Array]
+
+
+def area(
+    curve: Callable[[Array], Point],
+    cuts: Array,
+    count: int,
+    rise: Callable[[Array, Array], Array] = lambda start, end: end - start,
+) -> tuple[Array, Point, Point]:
+    """∫ H dF from the least cut to the greatest, and (H, F) at those two.
+
+    Args:
+        curve: From points to (H, F), which may have further axes.
+        cuts: (points, *batch), rising.
+        count: The nodes on each piece.
+        rise: The measure between two values of F.
+    """
+    nodes, rule = (jnp.asarray(x, cuts.dtype) for x in _collocation(count))
+
+    @jax.checkpoint
+    def piece(state: tuple[Array, Point, Point], at: tuple[Array, ...]) -> tuple[tuple, None]:
+        (total, first, start), (low, high, is_first) = state, at
+        # From the nearer end, which may be a narrow member's, and far smaller than the other.
+        t, width = trailing(nodes[1:], cuts.ndim - 1), high - low
+        h, f = curve(jnp.where(t < 0.5, low + width * t, high - width * (1 - t)))
+        first, start = tree_where(is_first, ((h[0], f[0]),) * 2, (first, start))
+        weights = jnp.tensordot(rule[:, 1:], rise(start[1], f), 1, precision=lax.Precision.HIGHEST)
+        total += start[0] * weights[0] + (h * weights[1:]).sum(0)
+        return (total, first, (h[-1], f[-1])), None
+
+    # A first piece of no width finds the first point, so that the curve is compiled only once.
+    curve = jit(curve)
+    inner = jnp.broadcast_to(cuts[0], (count - 1, *cuts.shape[1:]))
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), jax.eval_shape(curve, inner))
+    pieces = jnp.concatenate([cuts[:1], cuts[:-1]]), cuts, np.arange(len(cuts)) == 0
+    return lax.scan(piece, (blank[0], blank, blank), pieces)[0]
+
+
+def expectation(curve: Callable[[Array], Point], cuts: Array, count: int) -> Array:
+    """∫ H dF over the whole line, for a cdf F. The cuts are in any order."""
+    cuts = jnp.sort(lax.stop_gradient(cuts), 0)
+    total, first, last = area(curve, cuts, count)
+    return total + first[0] * first[1] + last[0] * (1 - last[1])
+
+
+def as_probability(x: Array) -> Array:
+    """Within [0, 1], with the derivative that it had."""
+    return x + lax.stop_gradient(x.clip(0, 1) - x)

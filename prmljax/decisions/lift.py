@@ -1,0 +1,196 @@
+"""The read-out of an A/B test: quantiles of the difference, or of the lift, of two posteriors."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.batched import astype, dtype_of
+from prmljax.core.density import read_value
+from prmljax.core.univariate import Univariate, read_outside
+from prmljax.data import constraints
+from prmljax.data.inputs import Numbers, cast, check, common_shape, is_traced, warn
+from prmljax.data.pytree import Pytree
+from prmljax.decisions.curves import as_probability, common_link
+from prmljax.decisions.pairs import (
+    Bulk,
+    Contrast,
+    checked,
+    each_pair,
+    exact_pair,
+    quick_pair,
+    read_pair,
+    valid_pair,
+)
+from prmljax.decisions.series import tolerance
+from prmljax.numerics.elementary import by_precision, epsilon, mask_invalid, nan_unless
+from prmljax.numerics.modes import jit
+from prmljax.numerics.solvers.implicit import implicit
+from prmljax.numerics.solvers.roots import with_slope
+from prmljax.numerics.solvers.secant import secant
+from prmljax.numerics.special.links import IDENTITY
+
+_MASS = constraints.Interval(0, 1, (True, False))
+_COST = 16  # as for `map_members`
+
+
+@final
+class Comparison(Pytree):
+    """What `pj.compare` returns. The contrast is δ = X − Y, or (X − Y) / |Y| if it is relative.
+
+    >>> lift = pj.compare(pj.Normal(5.0, 3.0), pj.Normal(0.0, 4.0))
+    >>> [round(float(x), 2) for x in (lift.prob_greater, lift.low, lift.median, lift.high)]
+    [0.84, -4.8, 5.0, 14.8]
+    """
+
+    prob_greater: Array
+    """P(X > Y)."""
+    median: Array
+    """The median of the contrast."""
+    low: Array
+    """The lower end of the contrast's central interval."""
+    high: Array
+    """Its upper end."""
+    prob_equivalent: Array
+    """The chance that the contrast lies within ±`rope`."""
+
+
+def _contrast(p: Univariate, q: Univariate, relative: bool) -> Contrast:
+    if not relative:
+        return Contrast.DIFFERENCE
+    return Contrast.LIFT if common_link(p, q) is IDENTITY else Contrast.LOG_RATIO
+
+
+def _largest(contrast: Contrast, like: Array) -> float:
+    largest = float(jnp.finfo(like.dtype).max) / 16
+    return math.log(largest) if contrast is Contrast.LOG_RATIO else largest
+
+
+def _score(level: Array) -> Array:
+    return jax.scipy.special.ndtri(level.clip(epsilon(level) ** 2, 1 - epsilon(level) / 2))
+
+
+def _search(
+    cdf: Callable, rough: Bulk, levels: Array, contrast: Contrast, steps: int | None = None
+) -> Array:
+    """The quantiles. Their Gaussian scores are nearly linear in them, so few steps are needed."""
+    scores, limit = _score(levels), jnp.full_like(levels, _largest(contrast, levels))
+    start, ends = rough.middle + scores * rough.width, (-limit, limit)
+    close = by_precision(levels, 3e-4, 1e-8)
+    return secant(lambda x: _score(cdf(x)) - scores, start, 1 / rough.width, ends, close, steps)
+
+
+def _thresholds(rope: Array, contrast: Contrast) -> Array:
+    """0 and the two ends of the rope, as amounts of the contrast."""
+    ends = jnp.stack([jnp.zeros_like(rope), -rope, rope])
+    if contrast is not Contrast.LOG_RATIO:
+        return ends
+    return jnp.where(ends > -1, jnp.log1p(jnp.where(ends > -1, ends, 0)), -1e30)
+
+
+def _read_out(quantiles: Array, chances: Array, contrast: Contrast) -> Comparison:
+    overflows = abs(quantiles) >= _largest(contrast, quantiles)
+    quantiles = jnp.where(overflows, lax.stop_gradient(quantiles) * jnp.inf, quantiles)
+    median, low, high = jnp.expm1(quantiles) if contrast is Contrast.LOG_RATIO else quantiles
+    greater, within = as_probability(1 - chances[0]), as_probability(chances[2] - chances[1])
+    return Comparison(greater, median, low, high, within)
+
+
+def _residual(
+    contrast: Contrast, amount: Array, p: Univariate, q: Univariate, levels: Array
+) -> tuple[Array, Array]:
+    value, slope = with_slope(exact_pair(p, q, contrast)[0], amount)
+    return value - levels, slope
+
+
+_RESIDUALS = {contrast: partial(_residual, contrast) for contrast in Contrast}
+
+
+def _valid(
+    p: Univariate, q: Univariate, outside: Array, rope: Array
+) -> tuple[Univariate, Univariate, Array, Array, Array]:
+    """`p`, `q`, the levels of the quantiles, and `rope`, in one batch; and where they are valid."""
+    p, q, ok = valid_pair(p, q, outside, rope)
+    ok &= (outside > 0) & (outside <= 1) & constraints.nonnegative.contains(rope)
+    outside, rope = nan_unless(ok, outside), nan_unless(ok, rope)
+    levels = jnp.stack([jnp.full_like(outside, 0.5), outside / 2, 1 - outside / 2])
+    return p._masked(ok), q._masked(ok), levels, rope, ok
+
+
+@jit(static_argnames="relative")
+def _compare(p: Univariate, q: Univariate, *options: Array, relative: bool) -> Comparison:
+    p, q, levels, rope, ok = _valid(p, q, *options)
+    contrast = _contrast(p, q, relative)
+    cdf, rough = exact_pair(p, q, contrast)
+    quantiles = _search(
+        lambda x: lax.stop_gradient(cdf(x)), rough, lax.stop_gradient(levels), contrast
+    )
+    quantiles = implicit(_RESIDUALS[contrast], quantiles, (p, q, levels))
+    return mask_invalid(ok, _read_out(quantiles, cdf(_thresholds(rope, contrast)), contrast))
+
+
+@jit(static_argnames="relative")
+def _quick_compare(
+    p: Univariate, q: Univariate, *options: Array, relative: bool
+) -> tuple[Comparison, Array]:
+    p, q, levels, rope, valid = _valid(p, q, *options)
+    contrast = _contrast(p, q, relative)
+    cdf, rough, ok = quick_pair(p, q, contrast)
+    quantiles = _search(cdf, rough, levels, contrast, by_precision(levels, 8, 10))
+    chances, agree = checked(cdf, _thresholds(rope, contrast))
+    rounding = 2 * epsilon(levels) * abs(quantiles) / rough.width
+    found = (abs(cdf(quantiles, 1) - levels) < tolerance(levels) + rounding).all(0)
+    return mask_invalid(valid, _read_out(quantiles, chances, contrast)), (
+        ok & agree & found
+    ) | ~valid
+
+
+def _warn_if_unsigned(q: Univariate, mass: Numbers) -> None:
+    if q._link is not IDENTITY or is_traced(q, mass) or is_traced(ends := q.interval(mass)):
+        return
+    if (holds := (np.asarray(ends[0]) < 0) & (np.asarray(ends[1]) > 0)).any():
+        first = ", ".join(map(str, np.argwhere(holds)[0]))
+        count = f" for {holds.sum()} of {holds.size} members, first at [{first}]" * bool(holds.ndim)
+        warn(
+            f"compare: the baseline's interval holds 0{count}, so a change relative to it can be "
+            "of any size; compare with relative=False"
+        )
+
+
+def compare(
+    p: Univariate, q: Univariate, *, mass: Numbers = 0.95, relative: bool = False, rope: Numbers = 0
+) -> Comparison:
+    """Compare X with an independent baseline Y, through X − Y or the lift (X − Y) / |Y|.
+
+    The cdf of the difference is ∫ F_X(y + δ) dF_Y(y), which is solved for each quantile.
+    All the arguments but `relative` broadcast.
+
+    Args:
+        p: The distribution of X, a continuous scalar.
+        q: That of Y, which may be of another family.
+        mass: Of the central interval, below 1.
+        relative: Whether to take the lift. It warns if the interval of Y holds 0.
+        rope: The half-width of the region of practical equivalence, in the contrast's units.
+
+    Returns:
+        A `Comparison`, whose fields have the shape that the arguments broadcast to.
+
+    >>> lift = pj.compare(pj.Beta(6.0, 196.0), pj.Beta(1.0, 201.0), relative=True)
+    >>> round(float(lift.prob_greater), 3), round(float(lift.low), 2), round(float(lift.median), 2)
+    (0.985, 0.19, 7.16)
+    """
+    p, q = read_pair(p, q)
+    p, outside = read_outside(p, mass, _MASS)
+    p, margin = read_value(p, rope, "rope")
+    check("rope", margin, constraints.nonnegative)
+    q, outside = astype(q, dtype_of(p)), cast(outside, dtype_of(p))
+    common_shape(p=p.batch_shape, q=q.batch_shape, mass=outside.shape, rope=margin.shape)
+    if relative:
+        _warn_if_unsigned(q, mass)
+    quick, exact = (partial(f, relative=bool(relative)) for f in (_quick_compare, _compare))
+    return each_pair(quick, exact, p, q, outside, margin, cost=_COST)

@@ -1,0 +1,110 @@
+"""What choosing a member costs, on average, against choosing the best one.
+
+E[max X − Xₖ] is the length over which Xₖ lies below x and a rival above it, on average:
+∫ Fₖ (1 − ∏ⱼ Fⱼ) dx for j ≠ k. No means are subtracted, so a far location costs no digits.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.univariate import Univariate
+from prmljax.data.inputs import Numbers
+from prmljax.decisions.curves import Cdf, area, exact_cdf
+from prmljax.decisions.series import quick_cdf
+from prmljax.decisions.variants import (
+    Variants,
+    each_experiment,
+    of_others,
+    on_one_line,
+    results,
+    taking_part,
+)
+from prmljax.numerics.elementary import divide, nan_unless
+from prmljax.numerics.modes import jit
+from prmljax.numerics.special.links import IDENTITY, LOGIT
+
+
+def _either(a: Array, b: Array) -> Array:
+    """The chance of at least one of two independent events."""
+    return a + b * (1 - a)
+
+
+def _beyond(cdf: Cdf, origin: Array, offsets: Array, cuts: Array, upper: bool) -> Array:
+    """The integral of each member's tail past the last cut, where it is taken for a power law."""
+    if cdf.link is LOGIT or not (upper or cdf.link is IDENTITY):
+        return jnp.zeros_like(offsets)
+    middle, end = lax.stop_gradient(cuts[len(cuts) // 2]), cuts[-1 if upper else 0]
+    reach = cdf.link.distance(origin + middle, end - middle)
+    t = jnp.stack([end + cdf.link.added(origin + end, -0.75 * reach), end])
+    tails = cdf.below(t - offsets)
+    tails = cdf.above(t - offsets, tails) if upper else tails
+    alive = tails[1] > 1e-25
+    inner, outer = jnp.where(alive, tails[0], 1), jnp.where(alive, tails[1], 0.1)
+    excess = jnp.log(divide(inner, outer)) / math.log(4) - 1  # of the power over 1
+    finite = excess > 1e-3
+    rest = divide(outer * abs(reach), jnp.where(finite, excess, 1))
+    return jnp.where(alive, jnp.where(finite, rest, jnp.inf), 0)
+
+
+def _losses(cdf: Cdf, where: Array, greatest: bool, tails: bool) -> Array:
+    # The cuts move with the centres, which gives a member its derivative however narrow it is.
+    origin, offsets, cuts = on_one_line(cdf, greatest)
+    if cdf.link is not IDENTITY:
+        cuts = jnp.minimum(cuts, math.log(jnp.finfo(cuts.dtype).max / 8) - origin)
+    cuts = jnp.sort(cuts, 0)
+
+    def curve(t: Array) -> tuple[Array, Array]:
+        below = cdf.below(t - offsets)
+        above = cdf.above(t - offsets, below)
+        worse, better = (below, above) if greatest else (above, below)
+        return worse * of_others(_either, better, where, 0), t
+
+    def length(start: Array, end: Array) -> Array:
+        return cdf.link.distance(origin + start, end - start)
+
+    total = area(curve, cuts, cdf.nodes, length)[0]
+    if tails:
+        own, rivals = (_beyond(cdf, origin, offsets, cuts, end) for end in (not greatest, greatest))
+        total += jnp.where(where.sum(0) > 1, own, 0)
+        total += of_others(jnp.add, rivals, where, 0)
+    return total - lax.stop_gradient(total.clip(max=0))
+
+
+@jit(static_argnames="greatest")
+def _loss(given: Variants, greatest: bool) -> Array:
+    d, where, ok = taking_part(given)
+    losses = _losses(exact_cdf(d, d._link, far=True), where, greatest, tails=True)
+    return results(nan_unless(ok, losses), where, jnp.nan)
+
+
+@jit(static_argnames="greatest")
+def _quick_loss(given: Variants, greatest: bool) -> tuple[Array, Array]:
+    d, where, valid = taking_part(given)
+    cdf, ok = quick_cdf(d)
+    # The rounding of a series adds up along its reach.
+    ok &= cdf.link.distance(cdf.centre + cdf.cuts[0], cdf.cuts[-1] - cdf.cuts[0]) < 200 * d.std
+    losses = nan_unless(valid, _losses(cdf, where, greatest, tails=False))
+    return results(losses, where, jnp.nan), (ok | ~valid).all(0)
+
+
+def expected_loss(d: Univariate, *, where: Numbers = None, best: str = "max") -> Array:
+    """E[max X − Xₖ] for each member k along the last batch axis, in the units of X.
+
+    It is inf where a tail is too heavy for a mean. The time grows as the square of that axis's
+    length.
+
+    Args:
+        d: Independent continuous scalars.
+        where: A mask that broadcasts against the batch. Members where it is false take no part,
+            whatever they hold, and get NaN.
+        best: With `"min"`, the least value is best, and the loss is E[Xₖ − min X].
+
+    Returns:
+        An array of the batch's shape. The least entry is the safest choice.
+
+    >>> [round(float(x), 4) for x in pj.expected_loss(pj.Beta([1.0, 2.0], 1.0))]
+    [0.25, 0.0833]
+    """
+    return each_experiment(_quick_loss, _loss, d, where, best)

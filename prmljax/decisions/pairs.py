@@ -1,0 +1,207 @@
+"""The cdf of the difference, or of the lift, between two independent variables."""
+
+import enum
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.core.batched import astype, dtype_of
+from prmljax.core.univariate import Univariate
+from prmljax.data.inputs import common_shape
+from prmljax.decisions.curves import Cdf, common_link, exact_cdf, expectation, require_continuous
+from prmljax.decisions.series import has_series, quick_or_exact, series, tolerance
+from prmljax.numerics.elementary import divide, trailing
+from prmljax.numerics.special.links import Link
+
+T = TypeVar("T")
+
+
+class Contrast(enum.Enum):
+    """The quantity whose cdf is taken."""
+
+    ORDER = "the difference of the links"
+    DIFFERENCE = "X − Y"
+    LOG_RATIO = "ln(X / Y), for positive variables"
+    LIFT = "(X − Y) / |Y|, for variables of either sign"
+
+
+def read_pair(p: Univariate, q: Univariate) -> tuple[Univariate, Univariate]:
+    require_continuous("p", p)
+    require_continuous("q", q)
+    common_shape(p=p.batch_shape, q=q.batch_shape)
+    dtype = max(dtype_of(p), dtype_of(q))
+    return astype(p, dtype), astype(q, dtype)
+
+
+def increment(contrast: Contrast, link: Link, s: Array, amount: Array) -> Array:
+    """From the link `s` of Y to that of the X which makes the contrast `amount`."""
+    if contrast is Contrast.DIFFERENCE:
+        return link.added(s, amount)
+    if contrast is Contrast.LOG_RATIO and link.scaled:
+        return link.scaled(s, amount)
+    return amount * abs(s) if contrast is Contrast.LIFT else amount
+
+
+class Bulk(NamedTuple):
+    """Roughly where a contrast lies."""
+
+    middle: Array
+    width: Array
+    x_is_narrower: Array
+
+
+def bulk(contrast: Contrast, link: Link, x: tuple[Array, ...], y: tuple[Array, ...]) -> Bulk:
+    """`x` and `y` are each a centre, the offset of a middle value, and a width, of the link."""
+    (x_at, x_width), (y_at, y_width) = ((c + offset, width) for c, offset, width in (x, y))
+    middle = (x[0] - y[0]) + (x[1] - y[1])
+    if contrast is not Contrast.ORDER:
+        x_width = link.distance(x_at - x_width / 2, x_width)
+        y_width = link.distance(y_at - y_width / 2, y_width)
+        middle = jnp.sign(middle) * link.distance(jnp.minimum(x_at, y_at), abs(middle))
+    if contrast in (Contrast.LOG_RATIO, Contrast.LIFT):
+        tiny = jnp.finfo(middle.dtype).tiny
+        x_size, y_size = (abs(link.value(at)).clip(tiny) for at in (x_at, y_at))
+        if contrast is Contrast.LOG_RATIO:
+            x_width, y_width = (x_width / x_size).clip(max=x[2]), (y_width / y_size).clip(max=y[2])
+            close = abs(middle) < y_size / 2
+            middle = jnp.where(close, jnp.log1p(middle / y_size), jnp.log(x_size) - jnp.log(y_size))
+        else:
+            y_size = jnp.maximum(y_size, y_width)
+            middle, x_width = middle / y_size, x_width / y_size
+            y_width = y_width / y_size * (x_size / y_size)
+    return Bulk(middle, jnp.hypot(x_width, y_width), x_width < y_width)
+
+
+def _summary(cdf: Cdf) -> tuple[Array, Array, Array]:
+    """About the median, and the quantiles at Gaussian scores of ±1."""
+    half, step = len(cdf.cuts) // 2, round(len(cdf.cuts) / 10)
+    width = (cdf.cuts[half + step] - cdf.cuts[half - step]) / 2
+    return lax.stop_gradient(cdf.centre), cdf.cuts[half], width
+
+
+def _exact_cdfs(p: Univariate, q: Univariate, link: Link) -> tuple[Cdf, Cdf, Callable]:
+    """Both, and a function from an offset of each to their values. One family compiles once."""
+    layouts = [(jax.tree.structure(d), [x.shape for x in jax.tree.leaves(d)]) for d in (p, q)]
+    if layouts[0] != layouts[1]:
+        x, y = exact_cdf(p, link), exact_cdf(q, link)
+        return x, y, lambda s, t: (x.below(s), y.below(t))
+    both, axis = (
+        exact_cdf(jax.tree.map(lambda *two: jnp.stack(two), p, q), link),
+        -1 - len(p.batch_shape),
+    )
+    x, y = (both._replace(centre=both.centre[i], cuts=both.cuts[:, i]) for i in (0, 1))
+    return x, y, lambda *two: jnp.unstack(both.below(jnp.stack(two, axis)), axis=axis)
+
+
+def exact_pair(p: Univariate, q: Univariate, contrast: Contrast) -> tuple[Callable, Bulk]:
+    """The cdf of the contrast, for amounts of shape (n, *batch). `p` and `q` have that batch."""
+    link = common_link(p, q)
+    x, y, both_below = _exact_cdfs(p, q, link)
+    rough = bulk(contrast, link, _summary(x), _summary(y))
+    # The curve is followed by the offset of the narrower, as that of the wider may not resolve it.
+    # A lift can reach one X from two values of Y, so there the curve is followed by Y.
+    swap = rough.x_is_narrower & (contrast is not Contrast.LIFT)
+    centre, other = jnp.where(swap, x.centre, y.centre), jnp.where(swap, y.centre, x.centre)
+
+    def across(t: Array, start: Array, end: Array, amount: Array) -> Array:
+        return t + ((start - end) + increment(contrast, link, start + t, amount))
+
+    def cuts(amount: Array) -> Array:
+        x_cuts, y_cuts = x.cuts[:, None], y.cuts[:, None]
+        if contrast is Contrast.LIFT:
+            signs = trailing(jnp.array([1, -1], amount.dtype), amount.ndim + 1)
+            gap, slope = x_cuts + (x.centre - y.centre), signs * amount
+            found = lax.collapse(divide(gap - slope * y.centre, 1 + slope), 0, 2)
+            parts = [jnp.nan_to_num(found), y_cuts, -y.centre[None, None]]
+        else:
+            parts = [
+                jnp.where(swap, x_cuts, across(x_cuts, x.centre, y.centre, -amount)),
+                jnp.where(swap, across(y_cuts, y.centre, x.centre, amount), y_cuts),
+            ]
+        joined = jnp.concatenate([jnp.broadcast_to(c, (len(c), *amount.shape)) for c in parts])
+        return joined.clip(*(jnp.where(swap, x.cuts[i], y.cuts[i]) for i in (0, -1)))
+
+    def cdf(amount: Array) -> Array:
+        signed = jnp.where(swap, -amount, amount)
+
+        def curve(t: Array) -> tuple[Array, Array]:
+            moved = across(t, centre, other, signed)
+            f, g = both_below(
+                jnp.where(swap, t, moved).clip(x.cuts[0], x.cuts[-1]),
+                jnp.where(swap, moved, t).clip(y.cuts[0], y.cuts[-1]),
+            )
+            return jnp.where(swap, 1 - g, f), jnp.where(swap, f, g)
+
+        return expectation(curve, cuts(amount), x.nodes)
+
+    return cdf, rough
+
+
+def valid_pair(
+    p: Univariate, q: Univariate, *others: Array
+) -> tuple[Univariate, Univariate, Array]:
+    """Both in the batch that they and the `others` broadcast to, and where they are valid."""
+    shape = jnp.broadcast_shapes(p.batch_shape, q.batch_shape, *(x.shape for x in others))
+    ok = jnp.broadcast_to(p._valid() & q._valid(), shape)
+    return p.broadcast_to(shape)._masked(ok), q.broadcast_to(shape)._masked(ok), ok
+
+
+def quick_pair(p: Univariate, q: Univariate, contrast: Contrast) -> tuple[Callable, Bulk, Array]:
+    """As `exact_pair`, from series, and where they hold.
+
+    The cdf is the mean of the wider one's over the narrower. It comes from every other node, and
+    `cdf(amount, 1)` from the rest, so the gap between the two bounds the error of their mean.
+    """
+    link, x, y = p._link, series(p), series(q)
+    rough = bulk(contrast, link, x[:3], y[:3])
+    swap, ok = rough.x_is_narrower, x.ok & y.ok
+    if contrast is Contrast.LIFT:
+        # Where both keep to one side of 0, a lift is a ratio, and X can be followed too.
+        swap &= abs(x.below(-x.centre) + y.below(-y.centre) - 1) > 1 - tolerance(y.centre) / 4
+    own, other = (jax.tree.map(partial(jnp.where, swap), *two) for two in ((x, y), (y, x)))
+    points, gap = own.points(len(own.masses)), own.centre - other.centre
+
+    def cdf(amount: Array, half: int = 0) -> Array:
+        back = -amount
+        if contrast is Contrast.LIFT:
+            sign = jnp.sign(y.centre + y.middle)
+            back = -amount / (1 + sign * amount).clip(1e-9)
+
+        def add(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+            t, mass = node
+            step = increment(contrast, link, own.centre + t, jnp.where(swap, back, amount))
+            if contrast is Contrast.LIFT:
+                step = jnp.where(swap, back * sign * (own.centre + t), step)
+            return total + mass * other.below(t + (gap + step)), None
+
+        total = 2 * lax.scan(add, jnp.zeros_like(amount), (points[half::2], own.masses[half::2]))[0]
+        return jnp.where(swap, 1 - total, total)
+
+    return cdf, rough, ok
+
+
+def checked(cdf: Callable, amount: Array) -> tuple[Array, Array]:
+    """The cdf of `quick_pair` from all its nodes, and whether it holds at all the amounts."""
+    first, second = cdf(amount), cdf(amount, 1)
+    return (first + second) / 2, (abs(first - second) < 2 * tolerance(amount)).all(0)
+
+
+def each_pair(
+    quick: Callable,
+    exact: Callable[..., T],
+    p: Univariate,
+    q: Univariate,
+    *others: Array,
+    cost: int,
+) -> T:
+    """`quick_or_exact` of two kernels that take `p`, `q` and the `others`."""
+    usable = p._link is q._link and has_series(p) and has_series(q)
+    operands = [(d._padded(), d.batch_shape) for d in (p, q)] + [(x, x.shape) for x in others]
+    separable = all(d._is_separable() for d in (p, q) if d.batch_shape)
+    return quick_or_exact(
+        quick if usable else None, exact, *operands, cost=cost, separable=separable
+    )

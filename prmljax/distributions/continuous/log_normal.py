@@ -1,0 +1,155 @@
+"""The log-normal distribution."""
+
+from typing import Any, ClassVar, Self, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.bregman import BregmanFamily
+from prmljax.core.censoring import Events, censored_schema
+from prmljax.core.estimation import Estimate
+from prmljax.core.registry import register
+from prmljax.core.univariate import Univariate
+from prmljax.data.constraints import positive, real
+from prmljax.data.inputs import Arrays, Frozen, Numbers
+from prmljax.data.pytree import assemble, fields_of
+from prmljax.data.rows import Rows
+from prmljax.distributions.continuous.normal import Normal
+from prmljax.numerics.elementary import LOG_2PI
+from prmljax.numerics.random.samplers import keep_positive
+from prmljax.numerics.special.tails import Tails
+
+
+@register("LogNormal")
+@final
+class LogNormal(Univariate, BregmanFamily):
+    """The law of exp(y), for y a N(μ, σ²).
+
+    η = (μ / σ², −1 / 2σ²) and u(x) = (ln x, ln² x).
+
+    Args:
+        loc: μ, the logarithm of the median.
+        scale: σ, the standard deviation of ln x.
+
+    >>> pj.LogNormal(0.0, 2.0).quantile(0.5)
+    Array(1., dtype=float32)
+    """
+
+    loc: Array = parameter(real)
+    scale: Array = parameter(positive)
+    support = positive
+    _example: ClassVar = 0.5, 0.25
+    _from_scipy: ClassVar = {"lognorm": lambda s, scale: LogNormal(np.log(scale), s)}
+    _strengths: ClassVar = ({"scale": -0.5},)
+
+    def __init__(self, loc: Numbers, scale: Numbers) -> None:
+        self._store(loc=loc, scale=scale)
+
+    def _of_log(self) -> Normal:
+        return assemble(Normal, **fields_of(self))
+
+    def _of_exp(self, normal: Normal) -> Self:
+        return from_params(type(self), **fields_of(normal))
+
+    @property
+    def mean(self) -> Array:
+        return jnp.exp(self.loc + self.scale**2 / 2)
+
+    @property
+    def variance(self) -> Array:
+        return self.std**2
+
+    @property
+    def std(self) -> Array:
+        square = self.scale**2
+        return jnp.exp(self.loc + square) * jnp.sqrt(-jnp.expm1(-square))
+
+    @property
+    def mode(self) -> Array:
+        return jnp.exp(self.loc - self.scale**2)
+
+    def entropy(self) -> Array:
+        return self._of_log().entropy() + self.loc
+
+    def _log_prob(self, x: Array) -> Array:
+        y = jnp.log(x)
+        return self._of_log()._log_prob(y) - y
+
+    def _kl(self, other: Self) -> Array:
+        return self._of_log()._kl(other._of_log())
+
+    def _sample(self, key: Array) -> Array:
+        return keep_positive(jnp.exp(self._of_log()._sample(key)))
+
+    def _tails(self, x: Array) -> Tails:
+        return self._of_log()._tails(jnp.log(x))
+
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
+        return jnp.exp(self._of_log()._inverse_tails(p, q))
+
+    @property
+    def _link_centre(self) -> Array:
+        return self.loc
+
+    def _link_cdf(self, t: Array) -> Array:
+        return self._of_log()._link_cdf(t)
+
+    def _link_sf(self, t: Array) -> Array:
+        return self._of_log()._link_sf(t)
+
+    def _link_log_prob(self, t: Array) -> Array:
+        return self._of_log()._link_log_prob(t)
+
+    def _link_quantile(self, p: Array, q: Array) -> Array:
+        return self._of_log()._link_quantile(p, q)
+
+    def _natural(self) -> Arrays:
+        return self._of_log()._natural()
+
+    def _from_natural(self, first: Array, second: Array) -> Self:
+        return self._of_exp(self._of_log()._from_natural(first, second))
+
+    def _expected_stats(self) -> Arrays:
+        return self._of_log()._expected_stats()
+
+    def _from_mean(self, mean_log: Array, square: Array) -> Self:
+        return self._of_exp(self._of_log()._from_mean(mean_log, square))
+
+    def _stats(self, x: Array) -> Arrays:
+        return self._of_log()._stats(jnp.log(x))
+
+    def _log_base(self, x: Array) -> Array:
+        return -jnp.log(x) - LOG_2PI / 2
+
+    def _log_normalizer(self, first: Array, second: Array) -> Array:
+        return self._of_log()._log_normalizer(first, second)
+
+    def _conjugate_log_normalizer(self, nu: Array, mean_log: Array, square: Array) -> Array:
+        return self._of_log()._conjugate_log_normalizer(nu, mean_log, square)
+
+    @classmethod
+    def _point(cls, x: Array, *known: Any) -> Arrays:
+        return (jnp.log(x),)
+
+    @classmethod
+    def _divergence(cls, point: Arrays, centre: Arrays) -> Arrays:
+        return Normal._divergence(point, centre)
+
+    def _centred(self) -> tuple[Arrays, Arrays]:
+        return self._of_log()._centred()
+
+    def _from_centred(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Self:
+        return self._of_exp(self._of_log()._from_centred(centre, spread, frozen))
+
+    def _estimate_censored(self, rows: Rows, frozen: Frozen, events: Events) -> Estimate:
+        normal, (x, censored) = self._of_log(), rows.columns
+        # `events` has been through the rows' checks, so a bad one needs only be harmless here.
+        y = jnp.log(jnp.where(positive.contains(x), x, 1))
+        logs = rows.recast(censored_schema(normal._schema), y, censored)
+        found = normal._estimate_censored(logs, frozen, Events.of(logs))
+        return found._replace(value=self._of_exp(found.value))
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.lognorm(self.scale, scale=np.exp(self.loc))

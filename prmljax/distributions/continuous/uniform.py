@@ -1,0 +1,151 @@
+"""The uniform distribution on an interval."""
+
+import math
+from typing import Any, ClassVar, Self, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.core.batched import from_params, parameter
+from prmljax.core.estimation import Estimate
+from prmljax.core.registry import register
+from prmljax.core.univariate import Univariate
+from prmljax.data.averages import means
+from prmljax.data.constraints import Interval
+from prmljax.data.inputs import Frozen, Numbers, as_array, is_traced, require
+from prmljax.data.pytree import replace
+from prmljax.data.rows import Rows
+from prmljax.numerics.elementary import divide, epsilon, log, log_growth
+from prmljax.numerics.random.rejection import open_uniform
+from prmljax.numerics.special.bijections import ABOVE, IDENTITY, Bijection
+from prmljax.numerics.special.tails import Tails
+
+
+class _End(Interval):
+    """The finite numbers. A harmless end lies far out, on its own `side` of any other."""
+
+    side: int = eqx.field(static=True, default=1)
+
+    def _inner_point(self, x: Array) -> Array:
+        return jnp.full((), self.side * jnp.finfo(x.dtype).max / 4, x.dtype)
+
+    def __str__(self) -> str:
+        return "finite"
+
+
+@register("Uniform")
+@final
+class Uniform(Univariate):
+    """U(x | a, b) = 1 / (b − a) on [a, b] (PRML B.73): `low` is a and `high` is b.
+
+    `fit` gives the least and the greatest row. `mode` is the middle.
+
+    Args:
+        low: The lower end.
+        high: The upper end, above `low`.
+
+    >>> pj.Uniform.fit([3.0, 1.0, 2.0])
+    Uniform(low=1., high=3.)
+    """
+
+    low: Array = parameter(_End(-math.inf, math.inf, side=-1))
+    high: Array = parameter(_End(-math.inf, math.inf, side=1))
+    _limits: ClassVar = ("some rows lie beyond an end that is held, so the likelihood is 0",)
+    _from_scipy: ClassVar = {"uniform": lambda loc, scale: Uniform(loc, loc + scale)}
+
+    def __init__(self, low: Numbers, high: Numbers) -> None:
+        self._store(low=low, high=high)
+        if not is_traced(low, high):
+            start, end = (np.asarray(as_array("end", x), self.low.dtype) for x in (low, high))
+            require("high", f"above low, in {end.dtype}", end > start, end)
+            with np.errstate(over="ignore"):
+                require("high", "a finite distance from low", np.isfinite(end - start), end)
+
+    @classmethod
+    def _size(cls, x: Any, fixed: dict[str, Numbers]) -> Any:
+        """No one number can stand in for both ends. This makes each take its `_inner_point`."""
+        return math.inf
+
+    @property
+    def support(self) -> Interval:
+        return Interval(self.low, self.high, (True, True))
+
+    @property
+    def _width(self) -> Array:
+        return self.high - self.low
+
+    def _valid(self) -> Array:
+        return (self._width > 0) & (self._width < jnp.inf)
+
+    def _bijection(self, name: str) -> Bijection:
+        return ABOVE if name == "high" else IDENTITY
+
+    @property
+    def mean(self) -> Array:
+        return self.low / 2 + self.high / 2
+
+    mode = mean
+
+    @property
+    def variance(self) -> Array:
+        return self._width**2 / 12
+
+    @property
+    def std(self) -> Array:
+        return self._width / 12**0.5
+
+    def entropy(self) -> Array:
+        return jnp.log(self._width)
+
+    def _log_prob(self, x: Array) -> Array:
+        return jnp.zeros_like(x) - jnp.log(self._width)
+
+    def _sample(self, key: Array) -> Array:
+        u = open_uniform(key, self.low)
+        return self._inverse_tails(u, 1 - u)
+
+    def _tails(self, x: Array) -> Tails:
+        below, above = x - self.low, self.high - x
+        near = divide(jnp.where(below < above, below, above), self._width)
+        return Tails(log(near), below < above, edge=jnp.where(near == 0, near, 0))
+
+    def _inverse_tails(self, p: Array, q: Array) -> Array:
+        return jnp.where(p < q, self.low + p * self._width, self.high - q * self._width)
+
+    def _hdi(self, mass: Array, outside: Array) -> tuple[Array, Array]:
+        tail = outside / 2
+        return self.low + tail * self._width, self.high - tail * self._width
+
+    def _kl(self, other: Self) -> Array:
+        below, above = self.low - other.low, other.high - self.high
+        covered = (below >= 0) & (above >= 0)
+        value = log_growth(self._width, jnp.where(covered, below + above, 0))
+        return value + jnp.where(covered, jnp.zeros_like(value), jnp.inf)
+
+    def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
+        low, high = _least(rows, 1), -_least(rows, -1)
+        beyond = (low < self.low) & ("low" in frozen) | (high > self.high) & ("high" in frozen)
+        count = means(rows, lambda _: ())[0]
+        value = from_params(type(self), low=low, high=high)
+        return Estimate(value, count, limit=beyond.astype(jnp.int32))
+
+    def _refit(self, rows: Rows, frozen: Frozen, floor: Array, warm: Array) -> tuple[Self, Array]:
+        """A start gives each row to one component. If they shared it, each would span all rows."""
+        weights = rows.frequencies()
+        own = warm | (weights >= weights.max(1, keepdims=True))
+        new = self._estimate(replace(rows, weights=jnp.where(own, weights, 0)), frozen).value
+        return new, new._width <= epsilon(floor) * abs(new.low)
+
+    def _to_scipy(self, stats: Any) -> Any:
+        return stats.uniform(self.low, self._width)
+
+
+def _least(rows: Rows, sign: int) -> Array:
+    """Of `sign` × x, over each member's rows of positive weight."""
+    x = jnp.where(rows.frequencies() > 0, sign * rows.columns[0], jnp.inf)
+    if rows.ids is None:
+        return jnp.broadcast_to(x.min(0), rows.batch_shape)
+    return jax.ops.segment_min(x, rows.ids, rows.num_groups)

@@ -1,0 +1,156 @@
+"""The mass of a range, however short it is and however far in a tail.
+
+A difference of two tails serves an ordinary range. On a short one it cancels, and far out the log
+tail is so large that its rounding swamps the result. There the density is integrated instead,
+relative to its value at one end. That assumes a smooth density, so the integral is taken only
+where it agrees with the difference to within the rounding of that.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.univariate import Univariate
+from prmljax.distributions.wrappers.ends import tails_anywhere
+from prmljax.numerics.elementary import any_true, by_precision, epsilon, log1mexp, trailing
+from prmljax.numerics.modes import broadcasting, jit
+from prmljax.numerics.solvers.quadrature import legendre
+from prmljax.numerics.solvers.roots import with_slope
+
+_ROUNDINGS = 16  # that a tail may be off by, and that a difference of two may lose
+
+
+class Cut(NamedTuple):
+    x: Array
+    log_cdf: Array
+    log_sf: Array
+
+    @staticmethod
+    def at(base: Any, x: Array) -> "Cut":
+        tails = tails_anywhere(base, x)
+        return Cut(*jnp.broadcast_arrays(x, tails.log_cdf(), tails.flipped().log_cdf()))
+
+
+class Mass(NamedTuple):
+    """ln mass = `level` + `rest`. Their sum would round `rest` away."""
+
+    rest: Array
+    level: Array
+    """The log density at `anchor` where the mass is `local`, and otherwise 0."""
+    local: Array
+    """Whether the mass is the integral over `reach`."""
+    anchor: Array
+    reach: Array
+    """From `anchor` to the other end, or to where the density has died out."""
+    score: Array
+    """The slope of the log density at `anchor`."""
+    upper: Array
+    """Whether the range lies more in the upper tail, so that `anchor` is its low end."""
+
+    def relative(self, base: Any, x: Array) -> Array:
+        """The log density at `x`, less `level`."""
+        offset = jnp.where(self.local & jnp.isfinite(x), x - self.anchor, 0)
+        return _change(base, self, offset, base.log_prob(x))
+
+    def profile(self, base: Any) -> "Profile":
+        """That of the `relative` log density over `reach`."""
+        count = by_precision(self.reach, 24, 48)
+        return profile(lambda u: _change(base, self, u * self.reach), count, self.reach)
+
+
+class Profile(NamedTuple):
+    """Of a density exp(f(u)) on [0, 1]."""
+
+    total: Array
+    mean: Array
+    square: Array
+    """The mean of u²."""
+    height: Array
+    """The mean of f."""
+    last: Array
+    """f near 1."""
+
+
+def profile(f: Callable[[Array], Array], count: int, like: Array) -> Profile:
+    """One node at a time: jax 0.10 sums wrongly over a weighted axis before a large batch."""
+
+    def add(sums: tuple, node: Array) -> tuple[tuple, None]:
+        (u, weight), height = node, f(node[0])
+        part = weight * jnp.exp(height)
+        terms = part, part * u, part * u**2, part * height
+        return (*map(jnp.add, sums, terms), height), None
+
+    rule = jnp.asarray(legendre(count), like.dtype)
+    total, *sums, last = lax.scan(add, (jnp.zeros_like(like),) * 5, rule)[0]
+    return Profile(total, sums[0] / total, sums[1] / total, sums[2] / total, last)
+
+
+@jit
+def _change(base: Any, mass: Mass, offset: Array, log_prob: Array | None = None) -> Array:
+    """The log density at an offset, less `level`. The score's integral keeps the digits of that."""
+    nodes, weights = legendre(by_precision(offset, 2, 3)).T
+    nodes = jnp.asarray(np.r_[nodes, 1] if log_prob is None else nodes, offset.dtype)
+    heights, scores = with_slope(
+        base._log_prob, mass.anchor + trailing(nodes, offset.ndim) * offset
+    )
+    log_prob = heights[-1] if log_prob is None else log_prob
+    score = sum(weight * scores[i] for i, weight in enumerate(weights.tolist()))
+    smooth, direct = offset * score, log_prob - mass.level
+    size = abs(log_prob) + abs(mass.level) + abs(mass.anchor * mass.score)
+    agrees = abs(smooth - direct) < _ROUNDINGS * epsilon(direct) * size
+    return jnp.where(mass.local & agrees, smooth, direct)
+
+
+def mass_between(base: Any, start: Cut, end: Cut) -> Mass:
+    rough, wanted, loss = by_difference(base, start, end)
+    operands = base, rough, jnp.where(wanted, end.x - start.x, 0), loss
+    return lax.cond(any_true(wanted), _integrated, _as_it_is, *operands)
+
+
+def by_difference(base: Any, start: Cut, end: Cut) -> tuple[Mass, Array, Array]:
+    """The mass, where it has lost too many digits, and its error in roundings."""
+    upper = start.log_sf < end.log_cdf
+    tail = jnp.where(upper, start.log_sf, end.log_cdf)
+    beyond = jnp.where(upper, end.log_sf, start.log_cdf)
+    some = beyond < tail
+    share = jnp.where(some, log1mexp(jnp.where(some, beyond - tail, -1)), -jnp.inf)
+    loss = (2 + abs(tail)) * jnp.exp(-share)
+    kind = type(base)
+    if kind._log_sf is Univariate._log_sf and kind._tails is Univariate._tails:
+        loss += jnp.where(upper, jnp.exp(-tail - share), 0)  # it is one minus a rounded cdf
+    wanted = (loss > _ROUNDINGS) & (start.x < end.x)
+    anchor = jnp.where(wanted, jnp.where(upper, start.x, end.x), base.support._inner_point(tail))
+    zero = jnp.zeros_like(tail)
+    rough = Mass(tail + share, zero, jnp.zeros_like(wanted), anchor, zero, zero, upper)
+    return rough, wanted, lax.stop_gradient(loss)
+
+
+def _as_it_is(base: Any, rough: Mass, width: Array, loss: Array) -> Mass:
+    return rough
+
+
+@jax.checkpoint
+@broadcasting
+def _integrated(base: Any, rough: Mass, width: Array, loss: Array) -> Mass:
+    level, score = with_slope(base._log_prob, rough.anchor)
+    score, depth = lax.stop_gradient(score), by_precision(width, 24, 46)
+    decay = jnp.where(rough.upper, -score, score)
+    dies = decay * width > depth
+    length = jnp.where(dies, depth / decay, jnp.where(jnp.isinf(width), 0, width))
+    reach = jnp.where(rough.upper, length, -length)
+    trial = rough._replace(level=level, local=length > 0, reach=reach, score=score)
+    found = trial.profile(base)
+    rest = jnp.log(jnp.where(length > 0, length, 1)) + jnp.log(found.total)
+    noise = loss + abs(level) + abs(rough.anchor) * jnp.exp(-rest)
+    differs = abs(level + rest - rough.rest) > _ROUNDINGS * epsilon(rest) * noise
+    local = (length > 0) & jnp.isfinite(rest) & ~differs & ~(dies & (found.last > -0.6 * depth))
+    return trial._replace(
+        rest=jnp.where(local, rest, rough.rest),
+        level=jnp.where(local, level, 0),
+        local=local,
+        reach=jnp.where(local, reach, 0),
+    )

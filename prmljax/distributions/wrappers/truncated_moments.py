@@ -1,0 +1,137 @@
+"""The mean, the spread and the entropy of a truncated distribution, by quadrature."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.core.batched import Batched
+from prmljax.data.inputs import Arrays
+from prmljax.distributions.wrappers.ends import within
+from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, profile
+from prmljax.numerics.elementary import by_precision, sqrt, trailing, tree_where
+from prmljax.numerics.modes import broadcasting
+
+_BARELY = 1.001  # a tail index this near the order of a moment counts as divergence
+
+
+class Moments(NamedTuple):
+    mean: Array
+    variance: Array
+    std: Array
+    entropy: Array
+
+
+class Integrated(Batched):
+    """Summaries that come from one kernel. On a family, each would compile its own."""
+
+    @abc.abstractmethod
+    def _moments(self) -> Moments: ...
+
+    @property
+    def mean(self) -> Array:
+        """E[x]: infinite where a heavy tail is left uncut, and NaN if both are."""
+        return self._moments().mean
+
+    @property
+    def variance(self) -> Array:
+        """var[x]."""
+        return self._moments().variance
+
+    @property
+    def std(self) -> Array:
+        """The square root of the variance."""
+        return self._moments().std
+
+    def entropy(self) -> Array:
+        """−E[ln p(x)], in nats."""
+        return self._moments().entropy
+
+
+def moments(base: Any, ends: tuple[Cut, Cut], mass: Mass, quantiles: Array, far: Array) -> Moments:
+    """`quantiles` are at the `levels`, on axis 0. Where the range is `far`, they are not used."""
+    fixed, low, high, whole = lax.stop_gradient((base, ends[0].x, ends[1].x, mass))
+    cuts, middle = (
+        jnp.where(far, _outwards(whole, low, high, len(quantiles)), quantiles),
+        len(quantiles) // 2,
+    )
+    centre, unit = cuts[middle], abs(cuts[middle + 2] - cuts[middle - 2])
+    if fixed._landmarks(centre) is not None:  # it may have narrow peaks, and gaps between them
+        own = fixed._link.value(fixed._link_centre + fixed._link_cuts(*levels(centre)))
+        cuts = jnp.concatenate([cuts, own.clip(jnp.nanmin(cuts, 0), jnp.nanmax(cuts, 0))])
+    cuts = jnp.sort(jnp.where(jnp.isnan(cuts), centre, cuts), 0)
+    wide = _of_pieces(base, ends, mass, cuts, centre, jnp.where(unit > 0, unit, 1))
+    mean, std, entropy = tree_where(mass.local, _of_one_piece(base, mass), wide)
+    return Moments(mean, std**2, std, entropy)
+
+
+def _outwards(mass: Mass, low: Array, high: Array, count: int) -> Array:
+    """Points that thin out from the anchor, and crowd again towards the other end."""
+    width = high - low
+    unit = jnp.minimum(width, 1 / abs(mass.score))
+    steps = unit * trailing(jnp.exp(jnp.linspace(-20, 20, count, dtype=unit.dtype)), unit.ndim)
+    offsets = steps / (1 + steps / width)
+    return within(mass.anchor + jnp.where(mass.upper, offsets, -offsets), low, high)
+
+
+def levels(like: Array) -> tuple[Array, Array]:
+    """Those of the quantiles at which to cut, as p and 1 − p."""
+    steps = np.arange(-(count := by_precision(like, 60, 100)), count + 1)
+    odds = np.exp(steps * (0.5 + abs(steps) / 70))
+    return jnp.asarray(odds / (1 + odds), like.dtype), jnp.asarray(1 / (1 + odds), like.dtype)
+
+
+def _of_one_piece(base: Any, mass: Mass) -> Arrays:
+    found = mass._replace(level=base._log_prob(mass.anchor)).profile(base)
+    std = abs(mass.reach) * sqrt(found.square - found.mean**2)
+    return mass.anchor + mass.reach * found.mean, std, mass.rest - found.height
+
+
+def _of_pieces(
+    base: Any, ends: tuple[Cut, Cut], mass: Mass, points: Array, centre: Array, unit: Array
+) -> Arrays:
+    """The tails give each piece its mass, so a density that is singular at an end does no harm."""
+    log_mass, nodes = jnp.where(mass.local, 0, mass.rest), by_precision(unit, 8, 16)
+
+    def share(start: Cut, end: Cut) -> Array:
+        upper = start.log_sf < end.log_cdf
+        tail = jnp.where(upper, start.log_sf, end.log_cdf)
+        beyond = jnp.where(upper, end.log_sf, start.log_cdf)
+        return jnp.exp(tail - log_mass) - jnp.exp(beyond - log_mass)
+
+    @jax.checkpoint
+    @broadcasting
+    def piece(state: tuple[Array, Cut], x: Array) -> tuple[tuple[Array, Cut], None]:
+        (sums, start), end = state, Cut.at(base, x)
+        width = end.x - start.x
+        middle = lax.stop_gradient(base._log_prob(start.x + width / 2)).clip(-1e30)
+        found = profile(
+            lambda u: (base._log_prob(start.x + u * width) - middle).clip(-60, 60), nodes, width
+        )
+        chance, step = share(start, end), width / unit
+        z = (start.x - centre) / unit + step * found.mean
+        # With the chance first in each product, the square of a far point cannot overflow.
+        square = chance * z * z + chance * step * step * (found.square - found.mean**2)
+        terms = chance * z, square, chance * (middle + found.height - log_mass)
+        return (sums + jnp.stack(terms), end), None
+
+    first, (low, high) = Cut.at(base, points[0]), ends
+    (sums, last), _ = lax.scan(piece, (jnp.zeros((3, *unit.shape), unit.dtype), first), points[1:])
+    infinite = []
+    for end, cut, chance in (low, first, share(low, first)), (high, last, share(last, high)):
+        # What is left of an unbounded side is taken for a power law, of the index that it has here.
+        log_prob, z = base._log_prob(cut.x).clip(-1e30), (cut.x - centre) / unit
+        log_tail = cut.log_cdf if end is low else cut.log_sf
+        index = lax.stop_gradient(jnp.exp(log_prob - log_tail + jnp.log(abs(cut.x - centre))))
+        index = jnp.where(jnp.isinf(end.x) & (log_tail > -jnp.inf), index, jnp.inf)
+        orders = trailing(jnp.array([1, 2, 0], z.dtype), z.ndim)
+        infinite.append(diverges := index <= _BARELY * orders)
+        growth = jnp.where(diverges, 0, 1 / (1 - orders / index))
+        sums += growth * jnp.stack([chance * z, chance * z * z, chance * (log_prob - log_mass)])
+    below, above = (jnp.where(x, jnp.inf, jnp.zeros_like(sums)) for x in infinite)
+    sums = jnp.where(infinite[0] | infinite[1], 0, sums)
+    std = unit * sqrt((sums[1] - sums[0] ** 2).clip(0)) + (above[1] + below[1])
+    return centre + unit * sums[0] + (above[0] - below[0]), std, -sums[2]

@@ -1,0 +1,156 @@
+"""An effect's posterior under a point at 0 and centred Gaussians. Components lie on axis 0."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.data import constraints
+from prmljax.data.inputs import is_traced
+from prmljax.numerics.elementary import (
+    LOG_2PI,
+    by_precision,
+    divide,
+    epsilon,
+    nan_unless,
+    share,
+    sqrt,
+    trailing,
+)
+from prmljax.numerics.modes import jit
+from prmljax.numerics.solvers.implicit import implicit
+from prmljax.numerics.solvers.roots import with_slope
+from prmljax.numerics.solvers.secant import secant
+from prmljax.numerics.special.simplex import log_mix
+
+Prior = tuple[Array, Array]
+"""The scales, and their weights."""
+
+
+def log_likelihoods(scales: Array, x: Array, se: Array) -> tuple[Array, Array]:
+    """ln N(x | 0, scale² + se²), as a part for each scale and a part that they share."""
+    unit, limit = lax.stop_gradient(jnp.maximum(se, scales.max())), by_precision(x, 1e18, 1e150)
+    variance = divide(se, unit).clip(1 / limit) ** 2 + divide(trailing(scales, x.ndim), unit) ** 2
+    z = (divide(x, unit) * lax.rsqrt(variance)).clip(-limit, limit)
+    return -(z * z + jnp.log(variance)) / 2, -jnp.log(unit) - LOG_2PI / 2
+
+
+class _Posterior(NamedTuple):
+    """That of an effect with a standard error of 0 is harmless, and not used."""
+
+    null: Array
+    """The chance of the point at 0. The rest are those of the Gaussians."""
+    chances: Array
+    locs: Array
+    scales: Array
+
+
+def _posterior(prior: Prior, x: Array, se: Array) -> _Posterior:
+    (scales, weights), vague = prior, se == jnp.inf
+    x, se = jnp.where(vague | (se == 0), 0, x), jnp.where(vague | (se == 0), scales.max(), se)
+    table = jnp.where(vague, 0, log_likelihoods(scales, x, se)[0])
+    chances = log_mix(table, trailing(weights, x.ndim), 0)[1]
+    own = trailing(scales[1:], x.ndim)
+    unit = lax.stop_gradient(jnp.maximum(own, se))
+    kept = divide(own, unit) * lax.rsqrt(divide(own, unit) ** 2 + divide(se, unit) ** 2)
+    return _Posterior(chances[0], chances[1:], kept**2 * x, jnp.where(vague, own, kept * se))
+
+
+def _gaussian_cdf(z: Array) -> Array:
+    return lax.erfc(-z * 0.5**0.5) / 2
+
+
+def _below(d: _Posterior, t: Array | float) -> Array:
+    """The Gaussians' mass below t."""
+    return (d.chances * _gaussian_cdf(divide(t - d.locs, d.scales))).sum(0)
+
+
+def _valid(x: Array, se: Array) -> Array:
+    return constraints.real.contains(x) & (se >= 0)
+
+
+def _std(d: _Posterior, own: Array, x: Array, mean: Array) -> Array:
+    # Where little is shrunk away, the means differ by what each of them loses.
+    lost = x * divide(d.scales, own) ** 2
+    average = (d.chances * lost).sum(0) + d.null * x
+    gaps = jnp.where(abs(mean) > abs(x) / 2, average - lost, d.locs - mean)
+    gaps = jnp.where(d.chances == 1, 0, gaps)  # where only their roundings would differ
+    spread = jnp.where(d.chances > 0, jnp.hypot(gaps, d.scales), 0)
+    at_zero = jnp.where(d.null > 0, mean, 0)
+    unit = lax.stop_gradient(d.scales.max(0))
+    spread, at_zero = divide(spread, unit), divide(at_zero, unit)
+    return unit * sqrt((d.chances * spread * spread).sum(0) + d.null * at_zero * at_zero)
+
+
+@jit(static_argnames="name")
+def summary(prior: Prior, x: Array, se: Array, name: str) -> Array:
+    """The `mean`, `std`, `lfdr` or `lfsr`. It is NaN for an effect that is missing."""
+    ok = _valid(x, se)
+    x, se = jnp.where(ok, x, 0), jnp.where(ok, se, 1)
+    d = _posterior(prior, jnp.where(x < 0, -x, x) if name == "lfsr" else x, se)
+    mean, is_zero = (d.chances * d.locs).sum(0), (x == 0).astype(x.dtype)
+    if name == "mean":
+        value, certain = mean, x
+    elif name == "std":
+        value = _std(d, trailing(prior[0][1:], x.ndim), x, mean)
+        certain = jnp.zeros_like(x)
+    else:
+        value, certain = (
+            (d.null if name == "lfdr" else d.null + _below(d, 0.0)).clip(max=1),
+            is_zero,
+        )
+    return jnp.where(ok, jnp.where(se == 0, certain, value), jnp.nan)
+
+
+def _residual(t: Array, d: _Posterior, level: Array) -> tuple[Array, Array]:
+    value, slope = with_slope(lambda t: _below(d, t), t)
+    return value - level, jnp.where(slope > 0, slope, 1)
+
+
+def _low_quantile(d: _Posterior, level: Array) -> Array:
+    negative, mass = _below(d, 0.0), d.chances.sum(0)
+    at_zero = (negative <= level) & (level <= negative + d.null)
+    level = jnp.where(at_zero, mass / 2, jnp.where(level < negative, level, level - d.null))
+    fixed, mass, wanted = lax.stop_gradient((d, mass, level))
+
+    def score(part: Array) -> Array:
+        inner = share(part, mass).clip(epsilon(part) ** 3, 1 - epsilon(part))
+        return jax.scipy.special.ndtri(inner)
+
+    target = score(wanted)
+    each = fixed.locs + fixed.scales * target
+    start, width = (share((fixed.chances * x).sum(0), mass) for x in (each, fixed.scales))
+    close = jnp.where(at_zero, jnp.inf, by_precision(level, 1e-4, 1e-9))
+    ends = each.min(0), each.max(0)
+    root = secant(lambda t: score(_below(fixed, t)) - target, start, 1 / width, ends, close)
+    return jnp.where(at_zero, 0, implicit(_residual, root, (d, level)))
+
+
+@jit
+def interval(prior: Prior, x: Array, se: Array, outside: Array) -> tuple[Array, Array]:
+    """The upper end is the lower end of the mirror image."""
+    x, se, outside = jnp.broadcast_arrays(x, se, outside)
+    ok = _valid(x, se)
+    x, se = jnp.where(ok, x, 0), jnp.where(ok, se, 1)
+    both = jnp.stack([x, -x])
+    low = _low_quantile(_posterior(prior, both, se), outside / 2)
+    low = nan_unless((outside > 0) & (outside <= 1), jnp.where(se == 0, both, low))
+    return jnp.where(ok, low[0], jnp.nan), jnp.where(ok, 0 - low[1], jnp.nan)
+
+
+def q_values(lfdr: Any) -> Any:
+    """The mean of the `lfdr`s that are no greater than each. NumPy has nothing to compile."""
+    xp: Any = jnp if is_traced(lfdr) else np
+    lfdr = xp.asarray(lfdr)
+    order = xp.argsort(lfdr)
+    rising = lfdr[order]
+    sums = xp.cumsum(xp.nan_to_num(rising), dtype=float if xp is np else None)
+    count = xp.searchsorted(rising, rising, side="right")
+    means = xp.where(rising == rising, sums[count - 1] / count.astype(sums.dtype), xp.nan)
+    if xp is jnp:
+        return jnp.zeros_like(lfdr).at[order].set(means)
+    found = np.empty_like(lfdr)
+    found[order] = means
+    return found

@@ -1,0 +1,254 @@
+"""Variational Bayes for a mixture of any conjugate model (PRML 10.2)."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.conjugate.components import Components
+from prmljax.conjugate.model import ConjugateModel
+from prmljax.core.convergence import Cause, Diagnosis, concluded
+from prmljax.core.iteration import iterate
+from prmljax.core.result import Result
+from prmljax.data.constraints import nonnegative
+from prmljax.data.inputs import Numbers, as_array, check, check_key, is_traced
+from prmljax.data.pytree import replace
+from prmljax.data.statistics import Statistics
+from prmljax.data.weighted import Weighted
+from prmljax.mixtures.seeding import Seeds
+from prmljax.numerics.elementary import epsilon, mask_invalid, share, tree_where
+from prmljax.numerics.linalg.matrices import outer
+from prmljax.numerics.modes import jit, solver
+from prmljax.numerics.reductions.padding import padded_size
+from prmljax.numerics.reductions.sharding import Split
+from prmljax.numerics.solvers.fixed_point import fixed_point, known_value
+
+_REMAINING = 30  # the most that all the steps to come may gain, in units of `tol`
+_SLOW = 1e-4  # the change for each row, below which merges are tried
+_PAUSE = 4  # steps between two merges
+_SHARED = 0.1  # the part of the lighter component's rows that a pair must share, to be merged
+_TRIAL = 8  # the most steps in which a merge must raise the bound
+_CATCH_UP = 100  # a merge is dropped once it is behind by so many times a step's least gain
+
+
+class _Point(NamedTuple):
+    stats: Statistics
+    loss: Array
+    responsibilities: Array
+    """Those that `stats` imply, for the next step."""
+    change: Array
+    """In the responsibilities, over the last step: a lower bound on its gain for each row."""
+    drift: Array
+    """In each component's share of the rows."""
+    settled: Array
+    """Whether plain steps have come to rest."""
+
+
+class _State(NamedTuple):
+    best: _Point
+    latest: _Point
+    """The same, except while a merge is on trial."""
+    trial: Array
+    """The steps that such a merge has had, or 0."""
+    rested: Array
+    """Steps since the last trial."""
+    refused: Array
+    """Merges since the last that raised the bound."""
+    pairs: Array
+    """How many merges there were to choose from, at the last one."""
+
+
+def _merger(responsibilities: Array, shares: Array, turn: Array) -> tuple[Array, Array]:
+    """The matrix that gives one component the rows of another, and how many pairs there are.
+
+    Pairs take turns, from that whose responsibilities overlap most. With none, nothing moves.
+    """
+
+    def products(r: Array, w: Array) -> Array:
+        return jnp.einsum("ni,nj->ij", r * w[:, None], r, precision=lax.Precision.HIGHEST)
+
+    overlap = Split.of(shares).reduce(products, jnp.add, responsibilities, shares)
+    sizes, eye = overlap.diagonal(), jnp.eye(len(overlap), dtype=shares.dtype)
+    lighter = jnp.minimum(*jnp.meshgrid(*[overlap.sum(0)] * 2))
+    close = jnp.triu(overlap > _SHARED * lighter, 1)
+    count = close.sum(dtype=jnp.int32).clip(max=len(eye))
+    # The sum, unlike the usual product, puts last the components that are as good as empty.
+    score = jnp.where(close, share(overlap, sizes + sizes[:, None]), -1)
+    pair = jnp.argsort(-score.ravel(), dtype=jnp.int32)[turn % count.clip(1)]
+    kept, emptied = divmod(jnp.where(count > 0, pair, 0), len(eye))
+    return eye + outer(eye[emptied], eye[kept] - eye[emptied]), count
+
+
+def _ascend(blank: Components, rows: Weighted, first: Array, steps: int, tol: Array) -> Result:
+    """From the `first` responsibilities. `value` is the statistics, and has no derivative."""
+    total, size = rows.weights.sum(), first.shape[1]
+    shares = rows.weights / total
+
+    def advanced(old: _Point, given: Array) -> _Point:
+        stats = blank.statistics(rows, given)
+        found = blank.holding(stats)
+        loss, after = -found.bound(rows, given), found.responsibilities(rows)
+        change = (shares[:, None] * (jnp.sqrt(after) - jnp.sqrt(given)) ** 2).sum()
+        drift = (shares[:, None] * (after - given)).sum(0)
+        # As in EM: on a plateau each gain is small, but they hardly shrink, so they add up.
+        dying = (change * change < _REMAINING * tol * (old.change - change)) | (change < tol * 1e-4)
+        settled = dying & (change < tol * jnp.clip(tol * 1e5, 1e-3, 1))
+        # Near a maximum, each step goes the way of the last one. Only rounding turns it back.
+        jitter = (change >= old.change) & ((drift * old.drift).sum() <= 0)
+        settled |= jitter & (change < epsilon(change)) & (tol > 0)
+        return _Point(stats, loss, after, change, drift, settled)
+
+    def step(old: _State, started: Array) -> tuple[_State, Array, Array]:
+        # Two components that share a cluster take thousands of steps to settle which keeps it, and
+        # two that coincide never do. So when steps are slow or at rest, a merge is put on trial.
+        due = old.rested >= _PAUSE << old.refused // old.pairs.clip(1)
+        merging = (old.best.settled | (due & (old.best.change < _SLOW))) & (old.trial == 0)
+
+        def merged(r: Array) -> tuple[Array, Array]:
+            moves, pairs = _merger(r, shares, old.refused)
+            return jnp.matmul(r, moves, precision=lax.Precision.HIGHEST), pairs
+
+        latest = old.latest.responsibilities
+        given, pairs = lax.cond(merging, merged, lambda r: (r, old.pairs), latest)
+        new, trying = advanced(old.latest, given), (merging & (pairs > 0)) | (old.trial > 0)
+        new = new._replace(settled=new.settled & ~trying)
+        # The others need a few steps to make room, so a merge may fall behind and then catch up.
+        deficit = new.loss - old.best.loss + 4 * epsilon(new.loss) * abs(new.loss)
+        behind = trying & ~(deficit < 0)
+        hopeful = behind & (deficit < _CATCH_UP * new.change * total) & (old.trial < _TRIAL)
+        refused = jnp.where(
+            trying & ~behind, 0, old.refused + (behind & ~hopeful).astype(jnp.int32)
+        )
+        best = tree_where(behind, old.best, new)
+        trial, rested = (
+            jnp.where(hopeful, old.trial + 1, 0),
+            jnp.where(trying | merging, 0, old.rested + 1),
+        )
+        state = _State(best, tree_where(hopeful, new, best), trial, rested, refused, pairs)
+        return state, best.loss, best.settled & (refused >= pairs)
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(blank.statistics, rows, first))
+    zero, none = jnp.zeros((), shares.dtype), jnp.int32(0)
+    start = _Point(empty, zero, first, zero, jnp.zeros(size, shares.dtype), jnp.array(False))
+    state = _State(start, start, none, none, none, jnp.int32(size))
+    result = iterate(step, state, steps, False, shares.dtype)
+    return replace(result, value=result.value.best.stats)
+
+
+def _step(stats: Statistics, given: tuple[Components, Weighted]) -> Statistics:
+    blank, rows = given
+    return blank.statistics(rows, blank.holding(stats).responsibilities(rows))
+
+
+def _loss(at: tuple[Components, Weighted]) -> Array:
+    found, rows = at
+    return -found.bound(rows, found.responsibilities(rows))
+
+
+# The seeds have a program of their own, which any number of components share.
+@jit(static_argnames=("restarts", "capacity"))
+def _seeded(
+    features: Array, rows: Weighted, key: Array, size: int, restarts: int, capacity: int
+) -> Seeds:
+    features, weights = lax.stop_gradient((features, rows.weights))
+    return Seeds.of(jax.random.split(key, restarts), features, weights, rows.real, size, capacity)
+
+
+@jit
+def _prepared(blank: Components, rows: Weighted) -> tuple[Weighted, Array]:
+    rows = rows.imputed()
+    return rows, blank.features(rows)
+
+
+@jit(static_argnames="steps")
+def _restarted(
+    blank: Components, rows: Weighted, seeds: Seeds, steps: int, tol: Array
+) -> tuple[Result, Array]:
+    fixed = lax.stop_gradient((blank, rows))
+
+    def run(number: Array) -> Result:
+        first = seeds.responsibilities(number, len(blank.concentration))
+        return _ascend(*fixed, first, steps, tol)
+
+    # One after another: side by side, all would take as many steps as the slowest.
+    runs = lax.map(run, jnp.arange(len(seeds.centres), dtype=jnp.int32))
+    best = jnp.where(jnp.isnan(runs.loss), jnp.inf, runs.loss).argmin()
+    result = jax.tree.map(lambda x: x[best], runs)
+    stats = fixed_point(_step, result.value, (blank, rows))
+    found = blank.holding(mask_invalid(jnp.isfinite(result.loss), stats))
+    loss = known_value(_loss, result.loss, (found, rows))
+    unfinished = jnp.where(tol > 0, Cause.STEPS.value, Cause.NONE.value)
+    failure = jnp.where(result.steps < steps, Cause.NAN.value, unfinished)
+    cause = jnp.where(result.converged, Cause.NONE.value, failure)
+    return replace(result, value=(found.weights(), found.model), loss=loss), cause
+
+
+@solver
+def variational_mixture(
+    model: ConjugateModel,
+    x: Numbers,
+    *,
+    num_components: int,
+    key: Array,
+    concentration: Numbers = None,
+    weights: Numbers = None,
+    missing: str = "raise",
+    steps: int = 500,
+    tol: float = 1e-8,
+    restarts: int = 4,
+    **columns: Any,
+) -> Result:
+    """The variational posterior of a mixture (PRML 10.2). Components it has no use for stay empty.
+
+    It raises a bound on the evidence, Σₖ log_evidenceₖ + ln B(α) − ln B(α₀) − Σₙₖ wₙ rₙₖ ln rₙₖ,
+    for the responsibilities r.
+
+    Args:
+        model: A conjugate model with a proper prior and no data. With the batch `(K,)`, each
+            component has its own prior.
+        x: The rows, `(N, *event)`. Any further axes before the event are independent within a
+            component, and follow K in the result's batch.
+        num_components: K, the most that there may be.
+        key: Seeds the starts, which are those of `Mixture.fit`.
+        concentration: α₀, one number or K. The default is 1 / K, and less empties more components.
+        weights: A non-negative frequency for each row.
+        missing: `"omit"` skips rows that hold a NaN. `"raise"` refuses them.
+        steps: The most steps to take from each start.
+        tol: Stop once a step gains less than this for each row, and the gains are dying out. With
+            0, every step is taken.
+        restarts: The number of starts. The result is that of the greatest bound.
+        **columns: The other columns of the model's `update`, such as `exposure` or `features`.
+
+    Returns:
+        A `Result`. Its `value` is a pair: a `Dirichlet` over the mixing weights, and `model` with a
+        member for each component. Its `loss` is minus the bound, and never rises.
+
+    >>> model, x = pj.PoissonModel(pj.Gamma(1.0, 0.1)), [1, 2, 3, 2, 50, 60]
+    >>> result = pj.variational_mixture(model, x, num_components=3, key=jax.random.key(0))
+    >>> sorted(round(float(count), 1) for count in result.value[1].count)
+    [0.0, 2.0, 4.0]
+    """
+    if not isinstance(model, ConjugateModel):
+        kind = "a class" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"model must be a conjugate model, such as a pj.NormalModel, not {kind}")
+    for name, value in ("num_components", num_components), ("restarts", restarts), ("steps", steps):
+        if not isinstance(value, numbers.Integral) or value < 1:
+            raise ValueError(f"{name} must be a static, positive integer, but is {value}")
+    check_key(key)
+    check("tol", as_array("tol", tol), nonnegative)
+    size = int(num_components)
+    concentration = 1 / size if concentration is None else concentration
+    call = {"x": x, "weights": weights, "missing": missing} | columns
+    blank, table, frequencies = Components.read(model, size, concentration, **call)
+    rows, features = _prepared(blank, Weighted.of(table, frequencies, blank, key))
+    seeds = _seeded(features, rows, key, size, int(restarts), max(padded_size(size, cheap=0), 8))
+    result, cause = _restarted(blank, rows, seeds, int(steps), tol)
+    if not is_traced(result.loss) and not np.isfinite(result.loss):
+        raise ValueError(
+            f"the bound is not finite in {table.dtype} at any start; rescale the data, or turn on "
+            "jax_enable_x64"
+        )
+    return concluded("variational_mixture", result, Diagnosis(cause))

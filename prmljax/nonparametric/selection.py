@@ -1,0 +1,67 @@
+"""Apply a bandwidth rule to a user's points, and say why if it cannot choose."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from prmljax.data.inputs import evaluate, is_traced, warn
+from prmljax.data.table import Table
+from prmljax.data.weighted import Weighted
+from prmljax.nonparametric.bandwidths import RULES
+from prmljax.nonparametric.kernels import Kernel
+from prmljax.nonparametric.points import cleaned, counted_rows, spans
+from prmljax.numerics.modes import jit
+from prmljax.numerics.special.simplex import shares
+
+_TIED = 0.1  # the share of rows with a copy, above which "loo" warns
+
+
+def check_rule(rule: str) -> None:
+    if not isinstance(rule, str) or rule not in RULES:
+        raise ValueError(
+            f"bandwidth must be one of {', '.join(map(repr, RULES))}, but is {rule!r}; "
+            "for a given width, call KernelDensity(x, width)"
+        )
+
+
+def select_bandwidth(x: Any, table: Table, weights: Any, rule: str, kernel: Kernel) -> Array:
+    """A scalar for (N,) points, or a Cholesky factor. `x` is the table's column, in its dtype."""
+    dim = math.prod(x.shape[1:])
+    if rule == "sheather_jones" and dim > 1:
+        raise ValueError(f"'sheather_jones' is for one feature, but x has {dim}")
+    rows = x if is_traced(x, weights) else counted_rows(x, weights)
+    if len(rows) <= dim:
+        raise ValueError(f"a rule needs more rows than features, but x has {len(rows)} ≤ {dim}")
+    if not is_traced(x, weights):
+        spans(rows, x.ndim == 1, "no rule can choose its bandwidth")
+        if rule == "loo":
+            _warn_if_tied(rows)
+    # The rules that compare every pair can afford no more padding than to a power of 2.
+    padded = Weighted.of(table, weights, cheap=2**12 * (rule in ("scott", "silverman")))
+    width = evaluate(lambda *given: _by_rule(*given, rule, kernel), *padded[:2])
+    if not is_traced(width) and not np.isfinite(np.asarray(width)).all():
+        raise ValueError(
+            f"{rule!r} finds no bandwidth: within the rounding of {x.dtype}, "
+            "x is constant or one of its columns is a linear function of the others"
+        )
+    return width
+
+
+def _warn_if_tied(rows: np.ndarray) -> None:
+    copies = np.unique(rows, axis=0, return_counts=True)[1]
+    tied = copies[copies > 1].sum() / len(rows)
+    if tied > _TIED:
+        warn(
+            f"x is heavily tied: {tied:.0%} of its rows have an exact copy. So that the bandwidth "
+            "does not collapse onto the ties, 'loo' leaves a row out together with its copies."
+        )
+
+
+@jit(static_argnums=(2, 3))
+def _by_rule(columns: tuple[Array], weights: Array, rule: str, kernel: Kernel) -> Array:
+    (x,) = columns
+    data, weights = cleaned(x, weights)
+    factor = RULES[rule](data, shares(weights)) / kernel.variance(data.shape[1]) ** 0.5
+    return factor.reshape(x.shape[1:] * 2)

@@ -1,0 +1,128 @@
+"""Block sizes and strategies for each platform.
+
+A CPU wants blocks that fit its cache, and skips work by branching. A GPU pays about 5 µs to start
+a kernel, and its host must read back the condition of each branch, so it wants a few wide kernels.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import tree_where
+
+T = TypeVar("T")
+
+
+class Strategy(NamedTuple):
+    """Sizes count numbers, not bytes."""
+
+    on_host: bool
+    """Whether NumPy shares its memory, and it has few threads."""
+    branches: bool
+    """Whether it tests the data to skip work, such as a block of padding."""
+    unrolls: bool
+    """Whether the steps of a short loop share a kernel, which takes longer to compile."""
+    float64: bool
+    """Whether that type is fast enough for accumulators."""
+    block: int
+    """In one step of a loop over rows."""
+    grouped_block: int
+    """The same for a sum by group, which stores few of its terms."""
+    table_block: int
+    """In the widest column of a block that is cut from a concrete table."""
+    members: int
+    """In a block that is cut from a concrete batch."""
+    searched_pairs: int
+    """In a tile of a search for neighbours. With fewer, a CPU shares the work out badly."""
+    fused_pairs: int = 0
+    """In a tile that goes straight into a reduction, and so takes no memory."""
+    masked_sums: int = 0
+    """So few sums, over all the groups, are each taken under a mask, with no atomic addition."""
+    spare_slots: int = 0
+    """Accumulators that the largest groups share out, so that threads do not queue for one."""
+
+
+CPU = Strategy(
+    on_host=True,
+    branches=True,
+    unrolls=False,
+    float64=True,
+    block=2**18,
+    grouped_block=2**20,
+    table_block=2**21,
+    members=2**14,
+    searched_pairs=2**19,
+)
+GPU = Strategy(
+    on_host=False,
+    branches=False,
+    unrolls=True,
+    float64=True,
+    block=2**25,
+    grouped_block=2**28,
+    table_block=2**25,
+    members=2**22,
+    searched_pairs=2**28,
+    fused_pairs=3 * 2**29,  # short of 2³¹, from where indices take 64 bits
+    masked_sums=16,
+    spare_slots=2**12,
+)
+TPU = GPU._replace(float64=False, grouped_block=2**23, masked_sums=0, spare_slots=0)
+SMALL = CPU._replace(on_host=False, block=2**23, grouped_block=2**23)
+"""For a job so small that one plain program suits a CPU and a GPU, and is traced only once."""
+
+_chosen = jax.make_user_context(None)  # its value is part of the key of compiled code
+
+
+def using(strategy: Strategy) -> AbstractContextManager:
+    """A scope in which this strategy is taken, whatever the device, and no other is traced."""
+    return _chosen(strategy)
+
+
+def strategy_of(platform: str) -> Strategy:
+    """For a call that runs at once on this platform."""
+    return _chosen.value or {"cpu": CPU, "tpu": TPU}.get(platform, GPU)
+
+
+def per_platform(run: Callable[[Strategy], T], small: bool = False, sums: bool = False) -> T:
+    """`run(strategy)`, for the platform that the program will be compiled for.
+
+    Every choice is traced, so `run` should be short, or share its work through `jit`. A TPU has a
+    choice of its own only in `sums` over rows.
+    """
+    if _chosen.value is not None:
+        return run(SMALL if small and _chosen.value == CPU else _chosen.value)
+    own = ({} if small else {"cpu": CPU}) | ({"tpu": TPU} if sums else {})
+    default = partial(run, SMALL if small else GPU)
+    if not own:
+        return default()
+    return lax.platform_dependent(**{k: partial(run, s) for k, s in own.items()}, default=default)
+
+
+def is_due(needed: Array) -> Array:
+    """The condition of a branch whose work may be skipped unless it is `needed`.
+
+    An accelerator always does the work, and its compiler drops the branch.
+    """
+    return per_platform(lambda s: needed if s.branches else jnp.ones_like(needed))
+
+
+def only_if(condition: Array, f: Callable[[], T], otherwise: T) -> T:
+    """`f()` if the scalar `condition` holds. An accelerator works it out anyway, and selects."""
+    found = lax.cond(is_due(condition), f, lambda: otherwise)
+    return per_platform(lambda s: found if s.branches else tree_where(condition, found, otherwise))
+
+
+def opaque(x: Array) -> Array:
+    """`x`. A GPU's compiler would reduce a long constant itself, at 4 seconds a million numbers."""
+    return per_platform(lambda s: x if s.on_host else lax.optimization_barrier(x))
+
+
+def scan(step: Callable[[T, Any], tuple[T, Any]], start: T, xs: Any, unroll: int) -> tuple[T, Any]:
+    """`lax.scan`. An accelerator takes `unroll` steps at once, so that they can share a kernel."""
+    return per_platform(lambda s: lax.scan(step, start, xs, unroll=unroll if s.unrolls else 1))

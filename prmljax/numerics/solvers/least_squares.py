@@ -1,0 +1,110 @@
+"""Least squares from a scatter matrix, with the accuracy of a QR decomposition of its rows.
+
+The normal equations square the condition number. So the scatter comes with twice the digits of a
+float and is factored with them, and all that follows works on factors.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prmljax.numerics.elementary import epsilon
+from prmljax.numerics.linalg import matrices
+from prmljax.numerics.modes import broadcasting
+from prmljax.numerics.platforms import per_platform
+from prmljax.numerics.reductions.compensated import Total
+
+
+def resolution(scatter: Array) -> Array:
+    """The share of a sum of squares below which what is left of it may be rounding.
+
+    Only float32 has a wider type to be summed in, and not on a TPU.
+    """
+    plain = np.asarray(64 * epsilon(scatter), scatter.dtype)
+    if scatter.dtype != jnp.float32:
+        return jnp.asarray(plain)
+    return jnp.asarray(
+        per_platform(lambda s: np.float32(2**-38) if s.float64 else plain, small=True, sums=True)
+    )
+
+
+def _semidefinite_factor(scatter: Total) -> Array:
+    """The Cholesky factor, with a column of zeros for each pivot that is only rounding."""
+    size = scatter.value.shape[-1]
+    floors = jnp.moveaxis(resolution(scatter.value) * matrices.diagonal(scatter.value), -1, 0)
+    index = jnp.arange(size, dtype=jnp.int32).reshape(-1, *[1] * (floors.ndim - 1))
+
+    def pivot_row(rest: Total, j: Array) -> tuple[Total, Array, Array, Array]:
+        row = Total(*(lax.dynamic_index_in_dim(x, j, keepdims=False) for x in rest))
+        pivot = Total(*(lax.dynamic_index_in_dim(x, j, keepdims=False) for x in row))
+        dropped = pivot.value <= lax.dynamic_index_in_dim(floors, j, keepdims=False)
+        multiples = jnp.where(dropped | (index < j), 0, row.value / pivot.value)
+        root = jnp.sqrt(jnp.where(dropped, 0, pivot.value))
+        return row, multiples, row.minus(pivot.times(multiples)), root
+
+    def eliminate(state: tuple, j: Array) -> tuple[tuple, Array]:
+        # The rounded multiples leave a little of the row, which the other side takes away.
+        rest, (row, multiples, left, root) = state
+        taken = row.times(-multiples[:, None])
+        rest = rest.plus(Total(taken.value, taken.error - left[:, None] * multiples))
+        return (rest, pivot_row(rest, j + 1)), multiples * root
+
+    # With the batch last, and the pivot's row stored in the state, a CPU vectorises every step.
+    start = Total(*(jnp.moveaxis(x, (-2, -1), (0, 1)) for x in scatter))
+    columns = lax.scan(eliminate, (start, pivot_row(start, jnp.int32(0))), index.ravel())[1]
+    return jnp.moveaxis(columns, (0, 1), (-1, -2))
+
+
+def _invert(factor: Array) -> Array:
+    """`matrices.invert`, with the batch last. A row depends on none of those below it."""
+    size = factor.shape[-1]
+    index = jnp.arange(size, dtype=jnp.int32).reshape(-1, *[1] * (factor.ndim - 1))
+
+    def substitute(rest: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
+        j, column = at
+        row = rest[j] / column[j]
+        return rest - column[:, None] * row, jnp.where(index[:, 0] <= j, row, 0)
+
+    columns = jnp.moveaxis(factor, (-1, -2), (0, 1))
+    unit = jnp.where(index == index.swapaxes(0, 1), 1, jnp.zeros_like(columns))
+    return jnp.moveaxis(lax.scan(substitute, unit, (index.ravel(), columns))[1], (0, 1), (-2, -1))
+
+
+@jax.custom_jvp
+def least_squares(scatter: Total, points: Array, weights: Array) -> tuple[Array, Array]:
+    """Regress the last coordinate on the others, from A = scatter + Σₖ weightₖ pointₖ pointₖᵀ.
+
+    Args:
+        scatter: `(*batch, Q, Q)`, which may be singular.
+        points: `(*batch, Q, K)`, one in each column. They may be of any size beside the scatter.
+        weights: `(*batch, K)`.
+
+    Returns:
+        The lower triangular T for which T A Tᵀ is diag(1, …, 1, RSS), and that residual sum of
+        squares. The last row of T is minus the coefficients, and then 1. A row of T is huge or
+        not finite if its coordinate is a combination of those before it.
+    """
+    factor, size = _semidefinite_factor(scatter), points.shape[-2]
+    corner = np.diag(np.arange(size) == size - 1)
+    if points.shape[-1]:
+        factor = jnp.where(corner, jnp.maximum(factor, jnp.finfo(factor.dtype).tiny ** 0.7), factor)
+        columns = points * jnp.sqrt(weights)[..., None, :]
+        factor = matrices.triangularize(jnp.concatenate([columns, factor], -1))
+    return _invert(jnp.where(corner, 1, factor)), factor[..., -1, -1] ** 2
+
+
+@least_squares.defjvp
+@broadcasting
+def _least_squares_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """Through A, since the factor of a singular scatter has no derivative."""
+    (_, points, weights), (d_scatter, d_points, d_weights) = primals, tangents
+    whitener, residual = least_squares(*primals)
+    seen, moved = (matrices.matmul(whitener, x) for x in (points, d_points))
+    half = moved * weights[..., None, :] + seen * (d_weights[..., None, :] / 2)
+    change = matrices.matmul(whitener, d_scatter.value + d_scatter.error)
+    change = matrices.matmul(change, whitener.mT) + 2 * matrices.matmul(half, seen.mT)
+    change, size = matrices.symmetric(change), whitener.shape[-1]
+    shares = np.tri(size, k=-1) + np.diag(np.arange(size) < size - 1) / 2
+    step = matrices.matmul(change * shares.astype(change.dtype), whitener)
+    return (whitener, residual), (-step, change[..., -1, -1])

@@ -1,0 +1,70 @@
+"""The identity, log and logit links, which stretch a support over the whole line.
+
+A point is its link `s`, and a move is an increment of `s`. So a point that lies closer to an end
+than floats go, or a move far smaller than the point, keeps its digits.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prmljax.numerics.elementary import by_precision, epsilon, log, sigmoid, softplus, trailing
+
+_OUTSIDE = 1e30  # an increment that stands for leaving the support
+
+
+@dataclass(frozen=True)
+class Link:
+    of: Callable[[Array], Array]
+    value: Callable[[Array], Array]
+    log_slope: Callable[[Array], Array]
+    """ln dx/ds."""
+    distance: Callable[[Array, Array], Array]
+    """From (s, h ≥ 0) to x(s + h) − x(s)."""
+    added: Callable[[Array, Array], Array]
+    """From (s, δ) to the increment that adds δ to x."""
+    scaled: Callable[[Array, Array], Array] | None = None
+    """From (s, ρ) to the increment that multiplies x by exp(ρ), if x is positive."""
+
+
+def _growth(log_base: Array, increase: Array) -> Array:
+    """ln(1 + increase / base), for a base that may underflow."""
+    log_size = log(abs(increase)) - log_base
+    huge = log_size > by_precision(increase, 18, 38)
+    inverse = jnp.exp(jnp.minimum(-log_base, by_precision(increase, 85, 700)))
+    ratio = jnp.where(huge, 0, increase) * inverse
+    outside = jnp.where(huge, increase < 0, ratio <= -1)
+    inside = jnp.where(huge, log_size, jnp.log1p(jnp.where(outside, 0, ratio)))
+    return jnp.where(outside, -_OUTSIDE, inside)
+
+
+def _exp(s: Array) -> Array:
+    return jnp.exp(lax.min(s, jnp.log(jnp.finfo(s.dtype).max / 4).astype(s.dtype)))
+
+
+IDENTITY = Link(lambda x: x, lambda s: s, jnp.zeros_like, lambda s, h: h, lambda s, delta: delta)
+LOG = Link(
+    log,
+    _exp,
+    lambda s: s,
+    lambda s, h: -_exp(s + h) * jnp.expm1(-h),
+    _growth,
+    lambda s, rho: rho,
+)
+LOGIT = Link(
+    lambda x: log(x) - log(1 - x),
+    sigmoid,
+    lambda s: -abs(s) - 2 * softplus(-abs(s)),
+    lambda s, h: -sigmoid(s + h) * sigmoid(-s) * jnp.expm1(-h),
+    lambda s, delta: _growth(-softplus(-s), delta) - _growth(-softplus(s), -delta),
+    lambda s, rho: rho - _growth(-s, -jnp.expm1(rho)),
+)
+
+
+def shifted_cuts(cuts: Array, offset: Array) -> Array:
+    """`cuts` + `offset`, for cuts that rise along axis 0. Rounding leaves no mass outside them."""
+    moved = cuts + offset
+    outward = jnp.zeros(len(cuts), cuts.dtype).at[0].set(-2).at[-1].set(2) * epsilon(cuts)
+    return moved + trailing(outward, cuts.ndim - 1) * lax.stop_gradient(abs(moved))

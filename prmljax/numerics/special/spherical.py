@@ -1,0 +1,154 @@
+"""The normaliser of a von Mises-Fisher in D dimensions, and its mean resultant length.
+
+With ν = D / 2 − 1, the mean of exp(κ cos θ) over the sphere is Γ(ν + 1) (2 / κ)^ν I_ν(κ). Where ν
+and κ are both small it is a power series. Elsewhere it is Debye's expansion (DLMF 10.41.3), which
+for a known ν is one polynomial in 1 / √(ν² + κ²).
+"""
+
+import math
+from fractions import Fraction
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from prmljax.numerics.elementary import by_precision, divide, nan_unless, polynomial
+from prmljax.numerics.linalg.matrices import square_norm
+from prmljax.numerics.modes import broadcasting, jit
+from prmljax.numerics.solvers.quadrature import integrate, legendre
+from prmljax.numerics.solvers.roots import newton
+
+
+def log_area(dim: int) -> float:
+    """Of the unit sphere in `dim` dimensions."""
+    return math.log(2) + dim * math.log(math.pi) / 2 - math.lgamma(dim / 2)
+
+
+def _limit(like: Array) -> int:
+    return by_precision(like, 10, 20)
+
+
+def _power_series(order: float, square: Array) -> Array:
+    """Γ(ν + 1) (2 / κ)^ν I_ν(κ), from κ². It is scaled, or the coefficients underflow."""
+    limit, terms = _limit(square), by_precision(square, 18, 38)
+    factors = [limit**2 / (4 * k * (k + order)) for k in range(1, terms)]
+    return polynomial(np.cumprod([1, *factors]).tolist(), square / limit**2)
+
+
+@cache
+def _debye(dim: int, limit: int) -> tuple[float, list[float]]:
+    """r = max(ν, `limit`), and Σ u_k(ν / s) / ν^k in powers of r / s."""
+    order = Fraction(dim - 2, 2)
+    radius, negligible = max(order, Fraction(limit)), math.exp(-2 * limit)
+    u, total = {0: Fraction(1)}, np.zeros(5 * limit, object)
+    for k in range(3 * limit // 2):
+        terms = {n: c * order ** (n - k) / radius**n for n, c in u.items()}
+        if sum(map(abs, terms.values())) < negligible and k > 2:
+            break
+        total[list(terms)] += list(terms.values())
+        after = dict.fromkeys(range(k + 1, 3 * k + 4, 2), Fraction(0))
+        for n, c in u.items():  # DLMF 10.41.9
+            after[n + 1] += c * (Fraction(n, 2) + Fraction(1, 8 * (n + 1)))
+            after[n + 3] -= c * (Fraction(n, 2) + Fraction(5, 8 * (n + 3)))
+        u = after
+    last = np.flatnonzero(abs(total) > negligible)[-1]
+    return float(radius), [float(c) for c in total[: max(last, 2) + 1]]
+
+
+def _split(dim: int, kappa: Array) -> tuple[Array, Array, Array, Array]:
+    """Where the power series serves; κ for it; κ for the expansion, and √(ν² + κ²)."""
+    order, limit = dim / 2 - 1, _limit(kappa)
+    small = kappa < (limit if order < limit else -1)
+    far = jnp.where(small, limit, kappa)
+    return small, jnp.where(small, kappa, 0), far, jnp.hypot(far, order) if order else far
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jit(static_argnums=0)
+def log_scaled_mean(dim: int, kappa: Array) -> Array:
+    """The logarithm of the mean of exp(κ (cos θ − 1)) over the sphere."""
+    order, (radius, series) = dim / 2 - 1, _debye(dim, _limit(kappa))
+    small, near, far, s = _split(dim, kappa)
+    correction = polynomial(series, divide(radius, s))
+    if order < _limit(kappa):
+        constant = math.lgamma(order + 1) + order * math.log(2) - math.log(2 * math.pi) / 2
+        value = order**2 / (s + far) - order * jnp.log(order + s) + constant
+        inner = _power_series(order, near * near) * jnp.exp(-near)
+        return jnp.where(small, 0, value) + jnp.log(jnp.where(small, inner, correction / s**0.5))
+    # The value at 0 is taken out of each term, as it is far larger than what is left.
+    growth = far / (s + order) * (far / order)
+    value = -2 * order * far / (s + far + order) - order * jnp.log1p(growth / 2)
+    return value - jnp.log1p(growth) / 2 + jnp.log(correction / sum(series))
+
+
+@log_scaled_mean.defjvp
+@broadcasting
+def _log_scaled_mean_jvp(dim: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return log_scaled_mean(dim, *primals), -resultant(dim, *primals)[1] * tangents[0]
+
+
+def log_mean_of_norm(eta: Array) -> Array:
+    """The logarithm of the mean of exp(ηᵀx) over the sphere, smooth at the origin."""
+    dim, square = eta.shape[-1], square_norm(eta)
+    order, limit = dim / 2 - 1, _limit(eta)
+    if order < limit:
+        small = square < 1
+        kappa = jnp.sqrt(jnp.where(small, 1, square))
+        near = jnp.log(_power_series(order, jnp.where(small, square, 0)))
+        return jnp.where(small, near, log_scaled_mean(dim, kappa) + kappa)
+    series = _debye(dim, limit)[1]
+    growth = square / (order * (jnp.sqrt(square + order**2) + order))
+    value = order * (growth - jnp.log1p(growth / 2)) - jnp.log1p(growth) / 2
+    return value + jnp.log(polynomial(series, 1 / (1 + growth)) / sum(series))
+
+
+@jit(static_argnums=0)
+def resultant(dim: int, kappa: Array) -> tuple[Array, Array]:
+    """A / κ and 1 − A, for the mean resultant length A = I_{ν+1}(κ) / I_ν(κ)."""
+    order, (radius, series) = dim / 2 - 1, _debye(dim, _limit(kappa))
+    small, near, far, s = _split(dim, kappa)
+    v = divide(radius, s)
+    bend = polynomial([(n + 0.5) * c for n, c in enumerate(series)], v) / polynomial(series, v)
+    bend = divide(divide(bend, s), s)
+    ratio = divide(1.0, order + s) - bend
+    lack = divide(order + divide(order**2, s + far), order + s) + far * bend
+    if order >= _limit(kappa):
+        return ratio, lack
+    inner = _power_series(order + 1, near * near) / (dim * _power_series(order, near * near))
+    return jnp.where(small, inner, ratio), jnp.where(small, 1 - near * inner, lack)
+
+
+@jit(static_argnums=0)
+def concentration_from_resultant(dim: int, length: Array, lack: Array) -> Array:
+    """The κ with that A and 1 − A. It is between D − 1 and D times A / (1 − A²)."""
+    zero = length == 0
+    length, lack = jnp.where(zero, 0.5, length), nan_unless(lack > 0, jnp.where(zero, 0.5, lack))
+
+    def kappa(u: Array, length: Array, lack: Array) -> Array:
+        return dim * jnp.exp(u) * divide(length, lack * (1 + length))
+
+    def gap(u: Array, length: Array, lack: Array) -> Array:
+        ratio, own_lack = resultant(dim, at := kappa(u, length, lack))
+        return jnp.log(ratio * divide(at, length) * divide(lack, own_lack))
+
+    start, least = jnp.log1p(-(length**2) / dim), math.log1p(-1 / dim) - 0.01
+    u = newton(gap, (length, lack), start, 0 * lack + least, 0 * lack + 0.01)
+    return jnp.where(zero, 0, kappa(u, length, lack))
+
+
+@jit(static_argnums=0)
+def concentration_divergence(dim: int, own: Array, other: Array) -> Array:
+    """The KL divergence between two concentrations about one direction: ∫ (A(κ) − A(own)) dκ."""
+    step, (ratio, lack) = other - own, resultant(dim, own)
+    close = 2 * abs(step) < jnp.hypot(jnp.minimum(own, other), dim / 2 + 1)
+
+    def rise(u: Array, start: Array, step: Array, length: Array, lack: Array) -> Array:
+        ratio, own_lack = resultant(dim, at := start + u * step)
+        return jnp.where(length < lack, at * ratio - length, lack - own_lack)
+
+    rule = legendre(by_precision(own, 5, 10))
+    near = step * integrate(rise, rule, own, jnp.where(close, step, 0), own * ratio, lack)
+    far = log_scaled_mean(dim, other) - log_scaled_mean(dim, own) + step * lack
+    return jnp.where(close, near, far)

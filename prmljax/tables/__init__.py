@@ -1,0 +1,1 @@
+"""Models whose members are the keys of a data frame."""
