@@ -6,11 +6,12 @@ import os
 import pkgutil
 import platform
 import sys
+from functools import partial
 
 import jax
 
 import benchmarks
-from benchmarks import processes
+from benchmarks import processes, tables
 from benchmarks.contest import CONTESTS, OURS, measure
 
 
@@ -18,14 +19,18 @@ def report(game, scores):
     """Print a contest's rows, and return whether its answers agree."""
     peers = {name: score for name, score in scores.items() if name != OURS}
     for name, score in scores.items():
-        work = ratio = ""
+        work, ratio, first = "", "", f"{score.first_call:.2f}"
         if name == OURS:
             work = game.work
             if peers:
                 ratio = f"**{min(p.seconds for p in peers.values()) / score.seconds:.2f}×**"
                 ratio += f" (target {game.target:g}×)" if game.target else ""
+            if peers and game.first_call_target:
+                quickest = min(p.first_call for p in peers.values()) / score.first_call
+                first += f", **{quickest:.2f}×** (target {game.first_call_target:g}×)"
+        warm = f"{score.seconds * 1e3:,.{1 if score.seconds > 1e-3 else 3}f}"
         print(
-            f"| {work} | {name} | {score.seconds * 1e3:,.1f} | {ratio} | {score.first_call:.2f} "
+            f"| {work} | {name} | {warm} | {ratio} | {first} "
             f"| {score.megabytes:,.0f} | {score.error:.1e} |",
             flush=True,
         )
@@ -45,17 +50,19 @@ def main():
         if module.name != "__main__":
             importlib.import_module(f"benchmarks.{module.name}")
     parser = argparse.ArgumentParser(description=__doc__)
-    known = [*processes.JOBS, *CONTESTS]
+    whole = {name: partial(processes.report, job) for name, job in processes.JOBS.items()}
+    whole["whole_table"] = tables.report
+    known = [*whole, *CONTESTS]
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
     names = parser.parse_args().names or known
     if unknown := set(names) - set(known):
         parser.error(f"no such contest: {', '.join(sorted(unknown))}")
 
     # These come first, while this process has not yet claimed the device.
-    jobs = [name for name in names if name in processes.JOBS]
+    jobs = [name for name in names if name in whole]
     if jobs:
         print("| Whole job | Peer, s | Cold, s | Cached, s | Targets |\n|---|---|---|---|---|")
-    wrong = [name for name in jobs if not processes.report(processes.JOBS[name])]
+    wrong = [name for name in jobs if not whole[name]()]
 
     print(
         f"\n{jax.devices()[0].device_kind}, {os.cpu_count()} cores, "

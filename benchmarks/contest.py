@@ -38,6 +38,8 @@ class Contest:
     """The peers' bound instead, where they are asked for less or cannot do as well."""
     remark: Callable[[], str] | None = None
     """Further figures, to print once the sides have run."""
+    first_call_target: float | None = None
+    """The ratio to reach in tracing and compiling. Each side then keeps its best of five."""
 
 
 @dataclass
@@ -127,6 +129,18 @@ def _peak_megabytes(call):
     return samples.max() - samples[0]
 
 
+def _cold_calls(sides, rounds=5):
+    """Each starts from empty caches, or a side would find what the one before it had traced."""
+    times = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, call in sides.items():
+            jax.clear_caches()
+            times[name].append(_timed(call)[0])
+    for call in sides.values():
+        _timed(call)
+    return {name: min(each) for name, each in times.items()}
+
+
 def measure(game, rounds=9, seconds_per_side=2.5):
     """Sides take turns, so that a slow spell of the machine falls on all. Each keeps its best."""
     jax.clear_caches()
@@ -135,6 +149,8 @@ def measure(game, rounds=9, seconds_per_side=2.5):
     for name, call in sides.items():
         first[name], result = _timed(call)
         errors[name] = float(game.error(_on_host(result)))
+    if game.first_call_target:
+        first = _cold_calls(sides)
     for _ in range(rounds):
         for name, call in sides.items():
             # Twice, since the first call follows another side's threads and cache.

@@ -11,6 +11,24 @@ import prmljax as pj
 from benchmarks.contest import OURS, Contest, contest, largest_error, log_uniform
 
 
+def _beta_with_scipy(k, n, **options):
+    """L-BFGS with exact gradients, from the pooled rate."""
+    misses = n - k
+
+    def loss_and_gradient(logs):
+        a, b = np.exp(logs)
+        ends = np.stack([a + k, b + misses, a + b + n])
+        logs, slopes = special.gammaln(ends).mean(1), special.digamma(ends).mean(1)
+        shared = special.digamma(a + b) - slopes[2]
+        gradient = np.array([a, b]) * (slopes[:2] - special.digamma([a, b]) + shared)
+        return special.betaln(a, b) - logs[0] - logs[1] + logs[2], -gradient
+
+    start = np.log([k.sum(), misses.sum()]) + np.log(10 / n.sum())
+    return np.exp(
+        optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", **options).x
+    )
+
+
 @contest
 def empirical_bayes():
     rng = np.random.default_rng(0)
@@ -22,21 +40,34 @@ def empirical_bayes():
         prior = pj.empirical_bayes(model).value
         return prior.alpha[None], prior.beta[None]
 
-    def loss_and_gradient(logs):
-        a, b = np.exp(logs)
-        ends = a + k, b + n - k, a + b + n
-        logs, slopes = ([f(x).mean() for x in ends] for f in (special.gammaln, special.digamma))
-        shared = special.digamma(a + b) - slopes[2]
-        gradient = np.array([a, b]) * (slopes[:2] - special.digamma([a, b]) + shared)
-        return special.betaln(a, b) - logs[0] - logs[1] + logs[2], -gradient
-
     def with_scipy(**options):
-        start = np.log([k.sum(), (n - k).sum()]) + np.log(10 / n.sum())
-        best = optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", **options)
-        return tuple(np.exp(best.x)[:, None])
+        return tuple(_beta_with_scipy(k, n, **options)[:, None])
 
     sides, error = {OURS: ours, "SciPy": with_scipy}, largest_error(with_scipy(tol=1e-14))
     return Contest("Beta-binomial `empirical_bayes`, 1e5 groups", 2, sides, error, 1e-3)
+
+
+@contest
+def segment_priors():
+    rng, count = np.random.default_rng(0), 1000
+    sizes = log_uniform(rng, 15, 150, count).astype(int)
+    ids = rng.permutation(np.repeat(np.arange(count), sizes))
+    n = log_uniform(rng, 20, 5000, len(ids)).astype(int)
+    chance = rng.beta(rng.uniform(2, 8, count)[ids], rng.uniform(10, 60, count)[ids])
+    k, n = rng.binomial(n, chance).astype(float), n.astype(float)
+    model = pj.BinomialModel.noninformative().update(k[None], total_count=n[None])
+
+    def ours():
+        prior = pj.empirical_bayes(model, groups=ids, num_groups=count).value
+        return prior.alpha, prior.beta
+
+    def with_scipy(**options):
+        segments = np.split(np.argsort(ids), np.cumsum(np.bincount(ids))[:-1])
+        return tuple(np.transpose([_beta_with_scipy(k[i], n[i], **options) for i in segments]))
+
+    sides, error = {OURS: ours, "SciPy": with_scipy}, largest_error(with_scipy(tol=1e-14))
+    work = "Beta priors for 1,000 segments of 15 to 150 groups"
+    return Contest(work, 20, sides, error, 1e-3, peer_tolerance=1e-2)
 
 
 @contest
@@ -67,7 +98,7 @@ def gaussian_em():
 
     sides = {OURS: ours, "scikit-learn, float32": partial(with_sklearn, x)}
     error = largest_error(with_sklearn(x.astype(float)))
-    return Contest("EM, 2e5 rows, D = 8, 16 full covariances, 10 steps", 4, sides, error, 1e-3)
+    return Contest("EM, 2e5 rows, D = 8, 16 full covariances, 10 steps", 8, sides, error, 1e-3)
 
 
 @contest

@@ -34,7 +34,7 @@ def kernel_density():
     }
     error = largest_error(stats.gaussian_kde(data.T.astype(float)).logpdf(x[:400].T))
     work = "Gaussian kernel density, 2e4 points × 4,000 queries, D = 8, Scott's rule"
-    return Contest(work, 15, sides, error, 1e-5, {"scikit-learn": 10})
+    return Contest(work, 25, sides, error, 1e-5, {"scikit-learn": 10})
 
 
 @contest
@@ -48,7 +48,7 @@ def kernel_density_grid():
         "KDEpy": lambda: FFTKDE(bw=0.07).fit(doubles).evaluate(grid)[::16],
     }
     exact = np.array([stats.norm.pdf(doubles, x, 0.07).mean() for x in grid[::16]])
-    return Contest("`on_grid`, 1e6 points, 1,024 cells", 1, sides, largest_error(exact), 1e-4)
+    return Contest("`on_grid`, 1e6 points, 1,024 cells", 1.2, sides, largest_error(exact), 1e-4)
 
 
 def _neighbors(dim, target, peers):
@@ -80,7 +80,7 @@ def neighbors():
     def with_scikit_learn(data, queries):
         return NearestNeighbors(algorithm="brute").fit(data).kneighbors(queries, 10)[1]
 
-    return _neighbors(32, 1, {"FAISS": with_faiss, "scikit-learn": with_scikit_learn})
+    return _neighbors(32, 1.5, {"FAISS": with_faiss, "scikit-learn": with_scikit_learn})
 
 
 @contest
@@ -88,4 +88,4 @@ def neighbors_3d():
     def with_tree(data, queries):
         return spatial.cKDTree(data, balanced_tree=False).query(queries, 10, workers=-1)[1]
 
-    return _neighbors(3, None, {"SciPy cKDTree": with_tree})
+    return _neighbors(3, 0.7, {"SciPy cKDTree": with_tree})

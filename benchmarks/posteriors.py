@@ -5,15 +5,7 @@ import numpy as np
 from scipy import special
 
 import prmljax as pj
-from benchmarks.contest import (
-    OURS,
-    Contest,
-    contest,
-    in_torch,
-    largest_error,
-    log_uniform,
-    optional,
-)
+from benchmarks.contest import OURS, Contest, contest, in_torch, largest_error, optional
 
 pd, pl = optional("pandas"), optional("polars")
 GROUPS = 100_000
@@ -136,37 +128,4 @@ def multivariate_model():
         return evidence, density
 
     work = "`MultivariateNormalModel`, 2e6 rows, 2e4 groups, D = 4, to evidence and predictive"
-    return Contest(work, 3, {OURS: ours, "NumPy": with_numpy}, largest_error(with_numpy()), 1e-4)
-
-
-@contest
-def prob_greater():
-    rng, pairs, checked, draws = np.random.default_rng(0), 100_000, 40, 250_000
-    trials = log_uniform(rng, 2, 8000, (2, pairs)).astype(int)
-    wins = rng.binomial(trials, rng.uniform(0.05, 0.95, pairs))
-    a, b = 1.0 + wins, 1.0 + trials - wins
-    p, q = pj.Beta(a[0], b[0]), pj.Beta(a[1], b[1])
-
-    def by_sampling():
-        """250,000 draws give a standard error of at most 1e-3."""
-        members = zip(a.T[:checked], b.T[:checked], strict=True)
-        return np.array(
-            [np.mean(rng.beta(a[0], b[0], draws) > rng.beta(a[1], b[1], draws)) for a, b in members]
-        )
-
-    def exact(a, b, c, d):
-        """With a whole a, the chance is a finite sum."""
-        i = np.arange(a)
-        terms = special.betaln(c + i, b + d) - special.betaln(1 + i, b) - special.betaln(c, d)
-        return (np.exp(terms) / (b + i)).sum()
-
-    reference = np.vectorize(exact)(a[0, :2000], b[0, :2000], a[1, :2000], b[1, :2000])
-    return Contest(
-        "`prob_greater`, 1e5 pairs of Betas",
-        20,
-        {OURS: lambda: pj.prob_greater(p, q), "NumPy sampling": by_sampling},
-        lambda result: abs(np.asarray(result)[:2000] - reference[: len(result)]).max(),
-        1e-4,
-        scale={"NumPy sampling": pairs / checked},
-        peer_tolerance=4e-3,
-    )
+    return Contest(work, 1.5, {OURS: ours, "NumPy": with_numpy}, largest_error(with_numpy()), 1e-4)

@@ -115,7 +115,7 @@ def answer(x, ids, groups):
 )
 JOBS = {
     "whole_rates": Job(
-        "The README's job: 1e6 rows, 1e5 groups", clicks, 10**6, 10**5, *RATES, "0.35×, 0.6×"
+        "Click rates: 1e6 rows, 1e5 groups", clicks, 10**6, 10**5, *RATES, "0.35×, 0.6×"
     ),
     "whole_rates_large": Job(
         "The same, 5e7 rows, 1e6 groups", clicks, 5 * 10**7, 10**6, *RATES, "1.3×, 1.7×"
@@ -124,20 +124,25 @@ JOBS = {
         "t intervals, 1e8 rows, 1e6 groups", delays, 10**8, 10**6, *MEANS, "1.2×, 1.5×"
     ),
     "whole_clusters": Job(
-        "Mixtures of 2 to 6 Gaussians, 1e5 rows, D = 4", blobs, 10**5, 4, *CLUSTERS, "1× cold"
+        "Mixtures of 2 to 6 Gaussians, 1e5 rows, D = 4", blobs, 10**5, 4, *CLUSTERS, "1.5×, 3×"
     ),
 }
 
 
-def _timed(script, folder, *cache):
-    """Bytecode is cached, as it is for an installed package."""
+def run(program, folder, *arguments):
+    """The seconds that it takes, and what it prints. Bytecode is cached, as for a real install."""
     unset = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
     variables = {k: v for k, v in os.environ.items() if k not in unset}
     variables["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
-    command = [sys.executable, "-c", PROGRAM.format(script=script), folder, *cache]
+    command = [sys.executable, "-c", program, folder, *arguments]
     start = time.perf_counter()
-    subprocess.run(command, env=variables, check=True)
-    return time.perf_counter() - start, np.load(folder / "answer.npy")
+    done = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE)
+    return time.perf_counter() - start, done.stdout
+
+
+def _timed(script, folder, *cache):
+    seconds, _ = run(PROGRAM.format(script=script), folder, *cache)
+    return seconds, np.load(folder / "answer.npy")
 
 
 def report(job, runs=3):
