@@ -34,15 +34,18 @@ def _main(argv: list[str] | None = None) -> int:
     device, dtype = jax.devices()[0], "float64" if x64 else "float32"
     print(f"{device.device_kind} ({device.platform}), jax {jax.__version__}, {dtype}")
     print("Each figure is the distance from the autodiff of A(η), as a share of its tolerance.\n")
-    print(f"{'':22}{'E[u]':>18}{'cov[u]':>20}\n{'family':22}" + f"{'formula':>10}{'draws':>10}" * 2)
     with jax.enable_x64(x64):
         families = _families()
+    width = max(len(type(d).__name__) for d in families)
+    print(f"{'':{width}}{'E[u]':>18}{'cov[u]':>20}")
+    print(f"{'family':{width}}" + f"{'formula':>10}{'draws':>10}" * 2)
     failed = []
     with ThreadPoolExecutor(4) as pool:  # nearly all the time goes to compiling
         for report in pool.map(check, families):
             order = (f"{m}, {r}" for m in ("mean", "covariance") for r in ("closed form", "draws"))
             figures = "".join(f"{float(report.misses[name]):10.3f}" for name in order)
-            print(f"{report.family:22}{figures}  {'ok' if report.ok else 'FAILED'}", flush=True)
+            verdict = "ok" if report.ok else "FAILED"
+            print(f"{report.family:{width}}{figures}  {verdict}", flush=True)
             failed += [] if report.ok else [report]
     for report in failed:
         print(f"\n{report}")
