@@ -1,6 +1,7 @@
 """The manual's code runs and prints what it shows, its tables are true, and notebooks are tidy."""
 
 import ast
+import inspect
 import json
 import re
 
@@ -40,7 +41,8 @@ def test_code_blocks_run_and_print_what_is_shown(page, tmp_path, monkeypatch, ca
         else:
             assert_same_output(printed, shown)
     values = [x.value if isinstance(x, pj.Result) else x for x in names.values()]
-    results = [x for x in jax.tree.leaves(values) if isinstance(x, jax.Array)]
+    leaves = jax.tree.leaves(values, is_leaf=inspect.isgenerator)
+    results = [x for x in leaves if isinstance(x, jax.Array)]
     results = [x for x in results if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
     assert results or output
     assert all(np.isfinite(leaf).all() for leaf in results)
