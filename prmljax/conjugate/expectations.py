@@ -13,6 +13,7 @@ from jax import Array
 
 from prmljax.conjugate.regression_solution import Solution
 from prmljax.core.batched import astype, dtype_of, guarded
+from prmljax.core.density import nan_where_bad
 from prmljax.data.inputs import as_floats, batch_of, check, common_shape
 from prmljax.data.rows import Schema
 from prmljax.numerics.elementary import (
@@ -22,7 +23,6 @@ from prmljax.numerics.elementary import (
     log_growth,
     log_ratio,
     mask_invalid,
-    nan_unless,
     trailing,
 )
 from prmljax.numerics.linalg import matrices
@@ -207,9 +207,7 @@ def _on_support(schema: Schema, parts: tuple[Any, Array], *columns: Array) -> Ar
     size = matrices.sum_last(abs(x)) if rule.ndim else x
     harmless = jnp.where(trailing(inside, rule.ndim), x, 0)
     value = jnp.where(inside, expectation(harmless, *given), -jnp.inf)
-    ok &= ~jnp.isnan(size)
-    # Adding `size` takes the NaN to the derivative in x, which the masks would otherwise zero.
-    return nan_unless(ok, jnp.where(ok, value, size + value))
+    return nan_where_bad(ok, size, value)
 
 
 def expected_at(model: Any, columns: tuple) -> Array:

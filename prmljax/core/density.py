@@ -250,7 +250,8 @@ def _size(d: Density, x: Any) -> Array:
     return functools.reduce(jnp.add, sizes)
 
 
-def _nan_where_bad(ok: Array, size: Array, value: Array) -> Array:
+def nan_where_bad(ok: Array, size: Array, value: Array) -> Array:
+    """`value`, or NaN unless `ok`. `size` is a number for each x that is NaN if x is."""
     ok &= ~jnp.isnan(size)
     # Adding `size` takes the NaN to the derivative in x, which the masks would otherwise zero.
     return nan_unless(ok, jnp.where(ok, value, size + value))
@@ -263,7 +264,7 @@ def with_edges(d: Density, x: Any, value: Array) -> Array:
     """
     size = _size(d, x)
     flat = jnp.isnan(size) | (value == -jnp.inf)
-    return _nan_where_bad(~jnp.isnan(value), size, jnp.where(flat, -jnp.inf, value))
+    return nan_where_bad(~jnp.isnan(value), size, jnp.where(flat, -jnp.inf, value))
 
 
 def masked_log_density(log_density: Callable[[Any, Any], Array], d: Density, x: Any) -> Array:
@@ -277,7 +278,7 @@ def masked_log_density(log_density: Callable[[Any, Any], Array], d: Density, x: 
         parts.append(jnp.where(trailing(has, support.ndim), part, support._inner_point(part)))
         inside &= has
     value = jnp.where(inside, log_density(d, value_of(d, parts)), -jnp.inf)
-    return _nan_where_bad(ok, _size(d, x), value)
+    return nan_where_bad(ok, _size(d, x), value)
 
 
 on_support = jit(masked_log_density, static_argnums=0)

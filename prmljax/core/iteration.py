@@ -1,5 +1,6 @@
 """The loop of a method that has its own step, such as EM, and its progress bar."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,26 @@ from prmljax.core.result import Result
 from prmljax.data.pytree import replace
 from prmljax.numerics.elementary import tree_where
 
+_REMAINING = 30  # the most that all the steps to come may gain, in units of `tol`
+
 
 def check_steps(steps: int) -> None:
     if not isinstance(steps, int) or steps < 0:
         raise ValueError(f"steps must be a static, non-negative integer, but is {steps}")
+
+
+def check_counts(**counts: Any) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, numbers.Integral) or value < 1:
+            raise ValueError(f"{name} must be a static, positive integer, but is {value}")
+
+
+def has_settled(change: Array, earlier: Array, tol: Array) -> Array:
+    """From lower bounds on what the last step gained, and on what the one before it did."""
+    # On a plateau each gain is small, but they hardly shrink, so those to come add up.
+    dying = (change * change < _REMAINING * tol * (earlier - change)) | (change < tol * 1e-4)
+    # A plateau can also hide under gains that do shrink. A fine `tol` waits until it shows.
+    return dying & (change < tol * jnp.clip(tol * 1e5, 1e-3, 1))
 
 
 def iterate(

@@ -297,6 +297,12 @@ class Counting(Univariate):
         )
 
 
+def is_continuous_on_line(d: object) -> bool:
+    if not isinstance(d, Univariate):
+        return False
+    return d.event_shape == () and not d._circular and not d.support.integer
+
+
 def _fixed_ends(d: Univariate) -> tuple:
     """Those ends of the support that the whole family shares."""
     return tuple(end for end in (d.support.low, d.support.high) if isinstance(end, int | float))

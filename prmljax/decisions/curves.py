@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
-from prmljax.core.univariate import Univariate
+from prmljax.core.univariate import Univariate, is_continuous_on_line
 from prmljax.numerics.elementary import by_precision, epsilon, trailing, tree_where
 from prmljax.numerics.modes import jit
 from prmljax.numerics.special.links import IDENTITY, Link
@@ -24,8 +24,7 @@ from prmljax.numerics.special.tails import normal_tails
 
 
 def require_continuous(name: str, d: Any) -> None:
-    on_line = isinstance(d, Univariate) and d.event_shape == () and not d._circular
-    if not on_line or d.support.integer:
+    if not is_continuous_on_line(d):
         kind = type(d).__name__
         for method in "posterior", "mean_marginal":
             kind += f"; pass its `{method}()`" * hasattr(d, method)

@@ -1,6 +1,5 @@
 """The prior that the data themselves favour (PRML 3.5), for all members or for each segment."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from prmljax.conjugate.mixed import as_mixture, is_mixed, under_component
 from prmljax.conjugate.model import ConjugateModel, CountsModel, is_improper
 from prmljax.core.convergence import Cause, Diagnosis, explanation
 from prmljax.core.estimation import schema_of
-from prmljax.core.iteration import Progress, check_steps
+from prmljax.core.iteration import Progress, check_counts, check_steps
 from prmljax.core.result import Result
 from prmljax.data.constraints import Each, nonnegative
 from prmljax.data.inputs import Numbers, Shape, as_array, is_traced, require, warn
@@ -134,8 +133,7 @@ def _learn(
     if frozen and is_mixed(model):
         raise ValueError("frozen takes its values from one plain prior; set it with `with_prior`")
     count = 1 if num_components is None else num_components
-    if not isinstance(count, numbers.Integral) or count < 1:
-        raise ValueError(f"num_components must be a static, positive integer, but is {count}")
+    check_counts(num_components=count)
     check_steps(steps)
     ids, size = _read_segments(groups, num_groups, model.batch_shape)
     xp: Any = np if Placement.of(model, ids) else jnp
@@ -147,14 +145,14 @@ def _learn(
     model, real = flattened(under_component(model, 0) if is_mixed(model) else model)
     chances, options = isinstance(model, CountsModel) and not frozen, (steps, frozen, progress)
     if chances and groups is None and num_components is None:
-        result, causes = _learn_chances(model, real, None, steps, progress)
-        return result, Diagnosis(*causes, _LIMITS)
+        result, (cause, which) = _learn_chances(model, real, None, steps, progress)
+        return result, Diagnosis(cause, which, _LIMITS)
     ids = xp.asarray(ids).ravel()
     ok = ((ids >= 0) & (ids < size)).all()
     layout = Segments.of(xp.where(seen.ravel(), ids.astype(np.int32), size), size)
     if chances:
-        result, causes = _learn_chances(model, None, layout, steps, progress)
-        found = Diagnosis(*causes, _LIMITS)
+        result, (cause, which) = _learn_chances(model, None, layout, steps, progress)
+        found = Diagnosis(cause, which, _LIMITS)
     else:
         result, found = search_priors(model, layout, None, 1, *options)
     if count > 1:
@@ -162,8 +160,8 @@ def _learn(
     if num_components == 1:
         result = replace(result, value=_alone(result.value, result.loss))
     result, causes = _without_thin(result, found[:2], layout, ok)
-    result, causes = _cut(result, causes, 0 if groups is None else slice(size))
-    return result, Diagnosis(*causes, found.moves)
+    result, (cause, which) = _cut(result, causes, 0 if groups is None else slice(size))
+    return result, Diagnosis(cause, which, found.moves)
 
 
 @jit

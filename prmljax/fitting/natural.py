@@ -17,12 +17,12 @@ from prmljax.core.result import Result
 from prmljax.data.inputs import check_key
 from prmljax.data.pytree import replace
 from prmljax.distributions.wrappers.independent import Independent
+from prmljax.fitting.directions import MOST_PROBED
 from prmljax.fitting.minimize import with_array_floats
 from prmljax.fitting.robbins_monro import PowerSchedule
 from prmljax.numerics.linalg.matrices import cholesky, diagonal, solve_gram
 from prmljax.numerics.modes import solver
 
-_PROBED = 64  # the most parameters whose limits are looked for
 _DRAWS = 64  # of a random loss, to judge the result by
 _SLOPE, _ERRORS = 0.05, 4
 
@@ -74,7 +74,7 @@ def _natural_descent(
     optimizer = optax.chain(optax.stateless(precondition), optax.sgd(sizes))
     start = list(map(flat_natural, families))
     if key is None:
-        probed = sum(eta.size for eta in start) <= _PROBED
+        probed = sum(eta.size for eta in start) <= MOST_PROBED
         problem = Problem(at, units, None, (lambda etas: _probes(units(etas))) if probed else None)
     else:
         walk, judge = jax.random.split(key)
@@ -95,7 +95,7 @@ def _natural_descent(
     moves = tuple(
         f"η[{i}]{f' of {name}' * bool(name)} {way}"
         for name, eta in zip(names, start, strict=True)
-        for i in range(min(eta.size, _PROBED))
+        for i in range(min(eta.size, MOST_PROBED))
         for way in ("grows", "falls")
     )
     value = jax.tree.unflatten(structure, members(result.value))

@@ -1,6 +1,5 @@
 """Variational Bayes for a mixture of any conjugate model (PRML 10.2)."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -11,22 +10,20 @@ from jax import Array, lax
 from prmljax.conjugate.components import Components
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.convergence import Cause, Diagnosis, concluded
-from prmljax.core.iteration import iterate
+from prmljax.core.iteration import check_counts, has_settled, iterate
 from prmljax.core.result import Result
 from prmljax.data.constraints import nonnegative
 from prmljax.data.inputs import Numbers, as_array, check, check_key, is_traced
 from prmljax.data.pytree import replace
 from prmljax.data.statistics import Statistics
 from prmljax.data.weighted import Weighted
-from prmljax.mixtures.seeding import Seeds
+from prmljax.mixtures.seeding import Seeds, capacity_for
 from prmljax.numerics.elementary import epsilon, mask_invalid, share, tree_where
 from prmljax.numerics.linalg.matrices import outer
 from prmljax.numerics.modes import jit, solver
-from prmljax.numerics.reductions.padding import padded_size
 from prmljax.numerics.reductions.sharding import Split
 from prmljax.numerics.solvers.fixed_point import fixed_point, known_value
 
-_REMAINING = 30  # the most that all the steps to come may gain, in units of `tol`
 _SLOW = 1e-4  # the change for each row, below which merges are tried
 _PAUSE = 4  # steps between two merges
 _SHARED = 0.1  # the part of the lighter component's rows that a pair must share, to be merged
@@ -93,9 +90,7 @@ def _ascend(blank: Components, rows: Weighted, first: Array, steps: int, tol: Ar
         loss, after = -found.bound(rows, given), found.responsibilities(rows)
         change = (shares[:, None] * (jnp.sqrt(after) - jnp.sqrt(given)) ** 2).sum()
         drift = (shares[:, None] * (after - given)).sum(0)
-        # As in EM: on a plateau each gain is small, but they hardly shrink, so they add up.
-        dying = (change * change < _REMAINING * tol * (old.change - change)) | (change < tol * 1e-4)
-        settled = dying & (change < tol * jnp.clip(tol * 1e5, 1e-3, 1))
+        settled = has_settled(change, old.change, tol)
         # Near a maximum, each step goes the way of the last one. Only rounding turns it back.
         jitter = (change >= old.change) & ((drift * old.drift).sum() <= 0)
         settled |= jitter & (change < epsilon(change)) & (tol > 0)
@@ -234,9 +229,7 @@ def variational_mixture(
     if not isinstance(model, ConjugateModel):
         kind = "a class" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"model must be a conjugate model, such as a pj.NormalModel, not {kind}")
-    for name, value in ("num_components", num_components), ("restarts", restarts), ("steps", steps):
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"{name} must be a static, positive integer, but is {value}")
+    check_counts(num_components=num_components, restarts=restarts, steps=steps)
     check_key(key)
     check("tol", as_array("tol", tol), nonnegative)
     size = int(num_components)
@@ -244,7 +237,7 @@ def variational_mixture(
     call = {"x": x, "weights": weights, "missing": missing} | columns
     blank, table, frequencies = Components.read(model, size, concentration, **call)
     rows, features = _prepared(blank, Weighted.of(table, frequencies, blank, key))
-    seeds = _seeded(features, rows, key, size, int(restarts), max(padded_size(size, cheap=0), 8))
+    seeds = _seeded(features, rows, key, size, int(restarts), capacity_for(size))
     result, cause = _restarted(blank, rows, seeds, int(steps), tol)
     if not is_traced(result.loss) and not np.isfinite(result.loss):
         raise ValueError(

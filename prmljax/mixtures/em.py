@@ -12,7 +12,7 @@ from jax import Array, lax
 from prmljax.core.batched import dtype_of
 from prmljax.core.density import parts_of
 from prmljax.core.estimation import has_fit, with_frozen
-from prmljax.core.iteration import iterate
+from prmljax.core.iteration import has_settled, iterate
 from prmljax.core.result import Result
 from prmljax.core.rows import has_spread, read_rows
 from prmljax.core.unconstrain import leaves_of
@@ -37,7 +37,6 @@ from prmljax.numerics.special.simplex import shares
 
 _WRAPPERS = Independent, GivenTotals
 _WEIGHTS, _COMPONENTS = "all weights", "all components"  # beside the names of frozen fields
-_REMAINING = 30  # the most that all the steps to come may gain, in units of `tol`
 _FLOOR = 1e-5  # the scale of a collapsed component, over the typical spread of the data
 
 
@@ -142,10 +141,7 @@ def run_em(
         gain = (data.weights * (new.log_prob - old.log_prob)).sum()
         change = (jnp.sqrt(new.responsibilities) - jnp.sqrt(old.responsibilities)) ** 2
         change = lax.optimization_barrier(data.weights[:, None] * change).sum()
-        # On a plateau each gain is small, but they hardly shrink, so those to come add up.
-        dying = (change * change < _REMAINING * tol * (old.change - change)) | (change < tol * 1e-4)
-        # A plateau can also hide under gains that do shrink. A fine `tol` waits until it shows.
-        converged = (gain < tol) & dying & (change < tol * jnp.clip(tol * 1e5, 1e-3, 1))
+        converged = (gain < tol) & has_settled(change, old.change, tol)
         jitter = (change >= old.change) & (jnp.maximum(gain, change) < _rounding(new.mixture))
         converged |= jitter & (tol > 0)
         return new._replace(change=change), -(data.weights * new.log_prob).sum(), converged

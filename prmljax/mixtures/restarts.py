@@ -1,6 +1,5 @@
 """The best of several runs of EM, from k-means++ starts."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from prmljax.core.batched import dtype_of
 from prmljax.core.density import parts_of, value_ranks
 from prmljax.core.distribution import Distribution
 from prmljax.core.estimation import has_fit, table_for, template_for
+from prmljax.core.iteration import check_counts
 from prmljax.core.result import Result
 from prmljax.data.averages import along
 from prmljax.data.inputs import Frozen, Numbers, Shape, as_array, check_key, is_traced
@@ -21,10 +21,10 @@ from prmljax.distributions.wrappers.given_totals import GivenTotals
 from prmljax.distributions.wrappers.independent import Independent
 from prmljax.mixtures.density import FiniteMixture
 from prmljax.mixtures.em import Data, Flaws, differentiable, read_data, report, run_em
-from prmljax.mixtures.seeding import Seeds
+from prmljax.mixtures.seeding import Seeds, capacity_for
 from prmljax.numerics.elementary import share
 from prmljax.numerics.modes import jit, solver
-from prmljax.numerics.reductions.padding import padded_size, stored
+from prmljax.numerics.reductions.padding import stored
 
 
 @solver
@@ -44,13 +44,7 @@ def best_of_restarts(
     """The run that `cls.fit` takes its mixture from, and the components' fields that were held."""
     if not has_fit(family):
         raise TypeError(f"family must be a class that has `fit`, such as pj.Normal, not {family!r}")
-    for name, value in (
-        ("num_components", num_components),
-        ("restarts", restarts),
-        ("steps", steps),
-    ):
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"{name} must be a static, positive integer, but is {value}")
+    check_counts(num_components=num_components, restarts=restarts, steps=steps)
     check_key(key)
     totals = _row_totals(x, fixed, num_components)
     base, frozen = template_for(family, x, fixed if totals is None else fixed | {"total_count": 1})
@@ -68,7 +62,7 @@ def best_of_restarts(
     components = Independent(components, len(extra)) if extra else components
     template = cls(np.full(num_components, 1 / num_components, dtype_of(base)), components)
     blank, data, warned = read_data(template, x, weights, missing, tol, key)
-    capacity = max(padded_size(num_components, cheap=0), 8)
+    capacity = capacity_for(num_components)
     seeds = _seeded(
         data,
         key,

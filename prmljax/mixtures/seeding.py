@@ -10,6 +10,7 @@ from jax import Array, lax
 from prmljax.data.averages import along
 from prmljax.numerics.linalg.matrices import matmul
 from prmljax.numerics.reductions.blocks import map_blocks
+from prmljax.numerics.reductions.padding import padded_size
 from prmljax.numerics.reductions.sharding import map_rows, replicated, take_rows
 from prmljax.numerics.special.simplex import log_sum_exp
 
@@ -42,6 +43,11 @@ def typical(x: Array, weights: Array, count: Array | None) -> tuple[Array, Array
     for better in (weights * abs(x - centre)).sum(0), _median(abs(some - centre)):
         spread = jnp.where(better > 0, better, spread)
     return centre, spread
+
+
+def capacity_for(components: int) -> int:
+    """Room for so many centres, in a size that other numbers of them share."""
+    return max(padded_size(components, cheap=0), 8)
 
 
 def _square_distances(x: Array, centres: Array) -> Array:

@@ -187,8 +187,8 @@ class MeanAndMatrix(WishartParameters, PairFamily):
 class NormalWishart(MeanAndMatrix):
     """A distribution over the pair (mean μ, precision Λ) of a Gaussian over vectors.
 
-    It is N(μ | μ₀, (βΛ)⁻¹) W(Λ | W, ν) (PRML 2.157), with η = (ν / 2, −(W⁻¹ + βμ₀μ₀ᵀ) / 2, βμ₀, −β
-    / 2) and u = (ln det Λ, Λ, Λμ, μᵀΛμ).
+    It is N(μ | μ₀, (βΛ)⁻¹) W(Λ | W, ν) (PRML 2.157), with
+    η = (ν / 2, −(W⁻¹ + βμ₀μ₀ᵀ) / 2, βμ₀, −β / 2) and u = (ln det Λ, Λ, Λμ, μᵀΛμ).
 
     Args:
         loc: μ₀, the best guess of the mean, `(*batch, D)`.
@@ -226,8 +226,8 @@ class NormalWishart(MeanAndMatrix):
 class NormalInverseWishart(MeanAndMatrix):
     """A distribution over the pair (mean μ, covariance Σ) of a Gaussian over vectors.
 
-    It is N(μ | μ₀, Σ / β) IW(Σ | Ψ, ν) (PRML 2.3.6), with η = (−ν / 2, −(Ψ + βμ₀μ₀ᵀ) / 2, βμ₀, −β /
-    2) and u = (ln det Σ, Σ⁻¹, Σ⁻¹μ, μᵀΣ⁻¹μ).
+    It is N(μ | μ₀, Σ / β) IW(Σ | Ψ, ν) (PRML 2.3.6), with
+    η = (−ν / 2, −(Ψ + βμ₀μ₀ᵀ) / 2, βμ₀, −β / 2) and u = (ln det Σ, Σ⁻¹, Σ⁻¹μ, μᵀΣ⁻¹μ).
 
     Args:
         loc: μ₀, the best guess of the mean, `(*batch, D)`.

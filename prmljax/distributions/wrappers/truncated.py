@@ -10,7 +10,12 @@ from jax import Array, lax
 
 from prmljax.core.batched import astype, dtype_of, guarded, parameter
 from prmljax.core.registry import register
-from prmljax.core.univariate import Univariate, spread_quantiles, tail_residual
+from prmljax.core.univariate import (
+    Univariate,
+    is_continuous_on_line,
+    spread_quantiles,
+    tail_residual,
+)
 from prmljax.data.constraints import Interval, extended_real
 from prmljax.data.inputs import Numbers, Shape, as_floats, check, common_shape, is_traced, require
 from prmljax.data.pytree import replace
@@ -62,8 +67,7 @@ class Truncated(Integrated, Univariate):
     }
 
     def __init__(self, base: Any, low: Numbers = -math.inf, high: Numbers = math.inf) -> None:
-        on_line = isinstance(base, Univariate) and base.event_shape == () and not base._circular
-        if not on_line or base.support.integer:
+        if not is_continuous_on_line(base):
             kind = base.__name__ + " class" if isinstance(base, type) else type(base).__name__
             raise TypeError(
                 f"base must be a continuous distribution on a line, with a cdf, not a {kind}"

@@ -111,11 +111,16 @@ def mass_between(base: Any, start: Cut, end: Cut) -> Mass:
     return lax.cond(any_true(wanted), _integrated, _as_it_is, *operands)
 
 
-def by_difference(base: Any, start: Cut, end: Cut) -> tuple[Mass, Array, Array]:
-    """The mass, where it has lost too many digits, and its error in roundings."""
+def nearer_tails(start: Cut, end: Cut) -> tuple[Array, Array, Array]:
+    """Whether a range lies more in the upper tail, and that side's log tails with and past it."""
     upper = start.log_sf < end.log_cdf
     tail = jnp.where(upper, start.log_sf, end.log_cdf)
-    beyond = jnp.where(upper, end.log_sf, start.log_cdf)
+    return upper, tail, jnp.where(upper, end.log_sf, start.log_cdf)
+
+
+def by_difference(base: Any, start: Cut, end: Cut) -> tuple[Mass, Array, Array]:
+    """The mass, where it has lost too many digits, and its error in roundings."""
+    upper, tail, beyond = nearer_tails(start, end)
     some = beyond < tail
     share = jnp.where(some, log1mexp(jnp.where(some, beyond - tail, -1)), -jnp.inf)
     loss = (2 + abs(tail)) * jnp.exp(-share)

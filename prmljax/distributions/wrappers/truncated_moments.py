@@ -11,7 +11,7 @@ from jax import Array, lax
 from prmljax.core.batched import Batched
 from prmljax.data.inputs import Arrays
 from prmljax.distributions.wrappers.ends import within
-from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, profile
+from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, nearer_tails, profile
 from prmljax.numerics.elementary import by_precision, sqrt, trailing, tree_where
 from prmljax.numerics.modes import broadcasting
 
@@ -97,9 +97,7 @@ def _of_pieces(
     log_mass, nodes = jnp.where(mass.local, 0, mass.rest), by_precision(unit, 8, 16)
 
     def share(start: Cut, end: Cut) -> Array:
-        upper = start.log_sf < end.log_cdf
-        tail = jnp.where(upper, start.log_sf, end.log_cdf)
-        beyond = jnp.where(upper, end.log_sf, start.log_cdf)
+        _, tail, beyond = nearer_tails(start, end)
         return jnp.exp(tail - log_mass) - jnp.exp(beyond - log_mass)
 
     @jax.checkpoint
