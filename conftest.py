@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import os
 
@@ -17,6 +18,8 @@ from tests.tracing import FORCED, QUICK_OPTIONS, compilations
 
 # Test workers share a GPU, of which each would otherwise claim three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers, which inherit this, fill the cores. Idle threads of BLAS would spin on them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes millions of objects, and under pytest each operation has a deep traceback.
@@ -64,7 +67,24 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.25)
 
 
+def in_a_large_frame(f):
+    """Call `f` with a megabyte of Python's stack to spare.
+
+    CPython maps its stack in pieces of 16 kB, and unmaps each as soon as it is empty. Tracing is
+    deep, and crosses their borders so often that this takes a tenth of its time.
+    """
+    return f()
+
+
+in_a_large_frame.__code__ = in_a_large_frame.__code__.replace(co_stacksize=2**17)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection visits the imported modules
+
+
 def pytest_itemcollected(item):
+    item.runtest = functools.partial(in_a_large_frame, item.runtest)
     if isinstance(item, pytest.DoctestItem):
         item.add_marker("logic")
     # Each worker compiles for itself, so it gets a whole folder. The docstrings share programs with
