@@ -15,7 +15,7 @@ from prmljax.data.rounding import refuse_if_rounded
 from prmljax.data.rows import Rows
 from prmljax.data.statistics import EventShapes, Statistics
 from prmljax.data.table import Table
-from prmljax.data.verification import verify, verify_ids
+from prmljax.data.verification import verify, verify_ids, verify_rows
 from prmljax.data.wide import centred, has_large_counts, in_float64, is_wide, two_parts
 from prmljax.kernels import jit
 from prmljax.kernels.padding import Placement, floor_power, padded_size
@@ -30,7 +30,7 @@ _FAR = 256  # standard deviations from 0, at which a cast costs a row 1e-5 of on
 
 @jit(static_argnums=0)
 def _of_block(kind: type[Statistics], rows: Rows) -> tuple[Statistics, Array]:
-    """Return the statistics of one block of rows, and whether they are all finite."""
+    """Return the statistics of a block, or of traced or sharded rows; and if they are finite."""
     stats = kind.of(rows)
     return stats, ~any_true(~stats.is_finite())
 
@@ -149,27 +149,18 @@ class Accumulator:
         return self.place.trimmed(self.stats, self.batch_shape)
 
 
-@jit(static_argnums=(0, 1))
-def _of_all_rows(
-    kind: type[Statistics], events: EventShapes, rows: Rows
-) -> tuple[Statistics, Array]:
-    """Return the statistics of traced or sharded rows, and whether they are all finite."""
-    if len(rows.columns[0]) == 0 or 0 in rows.batch_shape:
-        return kind.empty(rows.batch_shape, events, rows.columns[0].dtype), rows.ids_in_range()
-    stats = kind.of(rows)
-    return stats, stats.is_finite().all()
-
-
 def statistics_of(kind: type[Statistics], events: EventShapes, table: Table) -> Statistics:
     """Return the statistics of a table, or raise for its first bad row."""
-    place = Placement.of(table.arrays)
-    if place and len(table) and 0 not in table.batch_shape:
+    if not len(table) or 0 in table.batch_shape:
+        verify_rows(table)
+        return kind.empty(table.batch_shape, events, table.dtype)
+    if place := Placement.of(table.arrays):
         accumulator = Accumulator(kind, events, table, place)
         accumulator.add(table, len(table))
         verify_ids(table, place)  # while the device sums the last blocks
         stats, finite = accumulator.result(), accumulator.finite
     else:
-        stats, finite = _of_all_rows(kind, events, table.rows())
+        stats, finite = _of_block(kind, table.rows())
         if kind.centred:
             refuse_if_rounded(table)
     verify(table, finite)

@@ -79,19 +79,26 @@ def _common_pivot(rows: Rows) -> Array:
     return jnp.where(abs(first - pivot).max() < abs(pivot) / 4, pivot, 0)
 
 
-@jax.custom_jvp
 def moments(rows: Rows) -> tuple[Total, Total, Total]:
-    """Return the count, mean and scatter of one shard's rows, in one pass where that is safe.
+    """Return the count, mean and scatter of one shard's rows.
 
-    That pass sums the offsets d from a common pivot, in a wider type. Σ w d² − (Σ w d)² / Σ w
-    cancels for a member far from the pivot, so a centred pass follows unless the worst rounding
-    of those sums is below that of the result, for every member. Rows without groups always take
-    two passes, as two vectorised passes in float32 are quicker than one in float64.
+    Rows without groups take two passes, as two vectorised passes in float32 are quicker than one in
+    float64.
+    """
+    if rows.ids is None or rows.columns[0].dtype == jnp.float64:
+        return centred_moments(rows)
+    return _in_one_pass(rows)
+
+
+@jax.custom_jvp
+def _in_one_pass(rows: Rows) -> tuple[Total, Total, Total]:
+    """Return the moments of each group, from offsets d from a common pivot, summed in float64.
+
+    Σ w d² − (Σ w d)² / Σ w cancels for a group far from the pivot. So a centred pass follows,
+    unless for every group the worst rounding of those sums is below that of the result.
     """
     x, rank = rows.columns[0], _rank(rows)
     length, unweighted = len(x), rows.weights is None
-    if rows.ids is None or x.dtype == jnp.float64:
-        return centred_moments(rows)
     wanted = epsilon(x)
 
     def finish(count: Array, first: Array, second: Array, pivot: Array) -> tuple[Array, ...]:
@@ -112,14 +119,14 @@ def moments(rows: Rows) -> tuple[Total, Total, Total]:
     def term(w: Array, x: Array, *rest: Array) -> tuple:
         return _powers(w, x - rest[-1], rank)
 
-    options = {"finish": finish, "scalars": (_common_pivot(rows),)}
-    count, mean, scatter, unsafe = rows.count_and_sum(term, **options)
+    pivot = _common_pivot(rows)
+    count, mean, scatter, unsafe = rows.count_and_sum(term, finish=finish, scalars=(pivot,))
     again = partial(_moments_about, rows, count.value, mean.value)
     mean, scatter = lax.cond(any_true(unsafe.value), again, lambda: (mean, scatter))
     return count, mean, scatter
 
 
-@moments.defjvp
+@_in_one_pass.defjvp
 @broadcasting
-def _moments_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
-    return moments(*primals), jax.jvp(centred_moments, primals, tangents)[1]
+def _in_one_pass_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
+    return _in_one_pass(*primals), jax.jvp(centred_moments, primals, tangents)[1]

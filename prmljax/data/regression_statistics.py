@@ -107,10 +107,8 @@ def _sum_runs(runs: Runs, pivot: Array) -> tuple[Total, ...]:
 
 
 @jax.custom_jvp
-def _moments(rows: Rows) -> tuple[Total, Total, Total]:
+def _in_float64(rows: Rows) -> tuple[Total, Total, Total]:
     """Return the count, mean and scatter of (features, x), from products and sums in float64."""
-    if rows.columns[0].dtype == jnp.float64 or len(rows.columns[0]) == 1:
-        return _in_two_passes(rows)
 
     def term(w: Array, x: Array, features: Array, pivot: Array) -> tuple:
         offset = _joined(x, features) - pivot
@@ -124,10 +122,10 @@ def _moments(rows: Rows) -> tuple[Total, Total, Total]:
     return count, Total.of(pivot).plus(offset), scatter
 
 
-@_moments.defjvp
+@_in_float64.defjvp
 @broadcasting
-def _moments_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
-    return _moments(*primals), jax.jvp(_in_two_passes, primals, tangents)[1]
+def _in_float64_jvp(primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[tuple, tuple]:
+    return _in_float64(*primals), jax.jvp(_in_two_passes, primals, tangents)[1]
 
 
 class RegressionMoments(VectorMoments):
@@ -137,7 +135,10 @@ class RegressionMoments(VectorMoments):
 
     @classmethod
     def of_rows(cls, rows: Rows) -> Self:
-        return cls(*_moments(rows))
+        x = rows.columns[0]
+        if x.dtype == jnp.float64 or len(x) == 1:
+            return cls(*_in_two_passes(rows))
+        return cls(*_in_float64(rows))
 
     @classmethod
     def arranged(cls, block: Rows, place: Any) -> Rows:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prmljax.kernels import jit
+
 
 def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
     # Ordering by size, unlike the branch-free form, survives XLA's folding of (x + c) − c.
@@ -31,6 +33,7 @@ class Total(NamedTuple):
     def of(cls, value: Array) -> "Total":
         return cls(value, jnp.zeros_like(value))
 
+    @jit  # so that it is traced and differentiated once for each shape
     def plus(self, other: "Total | Array") -> "Total":
         value, error = other if isinstance(other, Total) else (other, 0.0)
         total, lost = _exact_sum(self.value, value)

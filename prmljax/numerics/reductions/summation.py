@@ -85,7 +85,13 @@ def _sum_jvp(summand: Summand, primals: tuple, tangents: tuple) -> tuple[tuple, 
     def of_floats(rows: Any, table: Any, scalars: tuple) -> tuple:
         return _sum(summand, Operands(rows, table, scalars, *operands[3:]), for_derivative=True)
 
-    return _differentiable_sum(summand, operands), jax.jvp(of_floats, operands[:3], changes[:3])[1]
+    sums, tangent = jax.jvp(of_floats, operands[:3], changes[:3])
+    # That loop is the slower one for the sums themselves, unless there are few rows.
+    return sums if _is_small(operands) else _differentiable_sum(summand, operands), tangent
+
+
+def _is_small(operands: Operands) -> bool:
+    return sum(x.size for x in jax.tree.leaves(operands.rows)) <= _SMALL
 
 
 def _sum(summand: Summand, operands: Operands, for_derivative: bool) -> tuple[Total, ...]:
@@ -105,8 +111,8 @@ def _sum(summand: Summand, operands: Operands, for_derivative: bool) -> tuple[To
     # Only concrete arrays are padded, and their call runs at once.
     if operands.real_rows is not None:
         return run(strategy_of(jax.default_backend()))
-    small = sum(x.size for x in jax.tree.leaves(operands.rows)) <= _SMALL
-    return per_platform(run, small, sums=True)
+    single = jax.tree.leaves(operands.rows)[0].dtype == np.float32  # a TPU has no other type
+    return per_platform(run, _is_small(operands), sums=single)
 
 
 def _algorithm(terms: Terms) -> Callable[[Terms], list]:
