@@ -21,7 +21,7 @@ from prmljax.core.batched import astype, dtype_of
 from prmljax.core.density import parts_of
 from prmljax.core.distribution import Distribution
 from prmljax.core.unconstrain import unconstrain
-from prmljax.data.averages import trailing_like
+from prmljax.data.averages import weighted
 from prmljax.data.constraints import real
 from prmljax.data.inputs import Numbers, Shape
 from prmljax.data.pytree import assemble, field_names, fields_of, replace, static_names
@@ -54,16 +54,14 @@ class Sums(Statistics):
     def of_rows(cls, rows: Rows) -> Self:
         terms: Any = rows.schema.terms
 
-        def weighted(w: Array, *columns: Array) -> tuple[Array, ...]:
+        def row_terms(w: Array, *columns: Array) -> tuple[Array, ...]:
             x, rank = columns[0], rows.schema.columns[0][1].ndim
             others = (jnp.broadcast_to(c, x.shape[: x.ndim - rank]) for c in columns[1:])
             parts = (jnp.asarray(part, w.dtype) for part in terms(x, *others).values())
-            return tuple(
-                trailing_like(w, p) * jnp.where(trailing_like(w, p) == 0, 0, p) for p in parts
-            )
+            return tuple(weighted(w, part) for part in parts)
 
         names = ["count", *terms.names]
-        return cls.from_totals(dict(zip(names, rows.count_and_sum(weighted), strict=True)))
+        return cls.from_totals(dict(zip(names, rows.count_and_sum(row_terms), strict=True)))
 
 
 class _Terms:
@@ -73,10 +71,8 @@ class _Terms:
         self.row_terms, name = model._row_terms, type(model).__name__
         arguments = list(inspect.signature(self.row_terms).parameters.values())[1:]
         self.columns = {a.name: a.default for a in arguments if a.kind != a.VAR_KEYWORD}
-        row = [
-            jax.ShapeDtypeStruct((1, *e), np.float32) for e in [event, *[()] * len(self.columns)]
-        ]
-        shapes = jax.eval_shape(self, *row)
+        x, other = (jax.ShapeDtypeStruct((1, *own), np.float32) for own in (event, ()))
+        shapes = jax.eval_shape(self, x, *[other] * len(self.columns))
         self.names = sorted(shapes)
         self.events = (("count", ()), *((k, shapes[k].shape[1:]) for k in self.names))
         taken = {"count", *PEAK_PARTS, *(k.lstrip("_") for k in fields_of(model))}

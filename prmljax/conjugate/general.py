@@ -20,6 +20,7 @@ from prmljax.core.exponential_family import (
 from prmljax.core.registry import register
 from prmljax.core.rows import read_rows
 from prmljax.core.univariate import Univariate
+from prmljax.data.averages import trailing_like, weighted
 from prmljax.data.constraints import positive, real
 from prmljax.data.inputs import Arrays, Numbers, Shape, common_shape, parameters
 from prmljax.data.pytree import assemble, replace
@@ -170,10 +171,7 @@ def _update(prior: ConjugatePrior, rows: Weighted) -> ConjugatePrior:
     nu = nan_unless(inside, prior.nu + weights.sum(0))
 
     def moved(old: Array, u: Array) -> Array:
-        w = trailing(weights, old.ndim - nu.ndim)
-        return old + divide(
-            (w * jnp.where(w == 0, 0, u - old)).sum(0), trailing(nu, w.ndim - weights.ndim)
-        )
+        return old + divide(weighted(weights, u - old).sum(0), trailing_like(nu, old))
 
     chi = tuple(map(moved, prior.chi, family.sufficient_stats(value_of(family, columns))))
     return replace(prior, chi=chi, nu=nu)

@@ -1,18 +1,23 @@
 """Treat a model's members as the data from which a prior is learned."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.conjugate.model import ConjugateModel
+from prmljax.conjugate.removal import SPREAD, require_spread
 from prmljax.core.unconstrain import Constrain, Raw, unconstrain
 from prmljax.data.pytree import replace
+from prmljax.kernels import array_namespace
 from prmljax.kernels.padding import Padding
-from prmljax.numerics.elementary import tree_where
+from prmljax.numerics.elementary import nan_unless, tree_where
 from prmljax.numerics.reductions.segments import Segments
+
+T = TypeVar("T")
 
 
 def most_informed(members: Segments) -> Any:
@@ -51,6 +56,30 @@ def evidence_under(model: ConjugateModel, prior: Any, relative: bool = False) ->
     """Return the `log_evidence` of `under_prior(model, prior)`, with no check of parameters."""
     given = under_prior(model, prior)
     return given._relative_evidence() if relative else given._log_evidence()
+
+
+def with_spread_checked(result: T, model: Any, priors: Callable[[], Any], segment: Any) -> T:
+    """Return what was learned from a model, or raise if its prior shows a spread to be lost.
+
+    Under a trace, the result is then NaN.
+
+    Args:
+        result: A pytree of arrays.
+        model: The members, from which rows may have been removed.
+        priors: Returns the learned prior, or one for each segment. It is called only if needed.
+        segment: Each member's segment.
+    """
+    if SPREAD.is_at_risk(model) is False:
+        return result
+    prior = priors()
+    prior = prior[segment] if prior.batch_shape else prior.broadcast_to(model.batch_shape)
+    kept = require_spread(under_prior(model, prior), "the learned prior")
+    ok = array_namespace(kept).asarray(kept).all()
+
+    def spoiled(x: Array) -> Array:
+        return x & ok if x.dtype == bool else nan_unless(ok, x) if x.dtype.kind == "f" else x
+
+    return result if ok is np.True_ else jax.tree.map(spoiled, result)
 
 
 def flattened(model: ConjugateModel) -> tuple[Any, Array | None]:

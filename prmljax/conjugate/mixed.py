@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.core.batched import guarded
+from prmljax.core.batched import each_member, guarded
 from prmljax.core.combining import stack
 from prmljax.core.distribution import Distribution
 from prmljax.data.pytree import assemble, replace
 from prmljax.kernels import array_namespace, device_array, jit, map_members
 from prmljax.mixtures.mixture import Mixture
+from prmljax.numerics.elementary import computed_once, mask_invalid
 from prmljax.numerics.special.simplex import log_mix, shares
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,25 +49,34 @@ def map_components(model: Any, formula: Callable[[Any], Any]) -> Any:
     return mapped(model._prior.components)
 
 
+def _mixed(model: Any, formula: Callable[[Any], Array]) -> tuple[Array, Array]:
+    """Return the log evidence and the posterior weights, from a plain prior's log evidence."""
+    each = computed_once(map_components(model, formula))
+    return log_mix(each, shares(model._prior.weights), -1)
+
+
+@guarded
 def _weights(model: Any) -> Array:
     """Return the posterior weights, (*batch, K)."""
-    evidence = map_components(model, type(model)._relative_evidence)
-    return log_mix(evidence, shares(model._prior.weights), -1)[1]
-
-
-_checked_weights = guarded(_weights)
+    return _mixed(model, type(model)._relative_evidence)[1]
 
 
 def posterior(model: Any) -> Mixture:
-    return as_mixture(_weights(model), map_components(model, type(model)._posterior))
+    """Return the posterior. Its weights have a kernel of their own, which other results share."""
+    return each_member(model, _posterior, (_weights(model), model.batch_shape), light=True)
+
+
+@jit
+def _posterior(model: Any, weights: Array) -> Mixture:
+    found = as_mixture(weights, map_components(model, type(model)._posterior))
+    return mask_invalid(found._valid(), found)
 
 
 def averaged_evidence(model: Any, formula: Callable[[Any], Array]) -> Array:
     """Return a log evidence under any prior, from its formula for a plain one."""
     if not is_mixed(model):
         return formula(model)
-    each = map_components(model, formula)
-    return jnp.where(model.count == 0, 0, log_mix(each, shares(model._prior.weights), -1)[0])
+    return jnp.where(model.count == 0, 0, _mixed(model, formula)[0])
 
 
 def per_component(method: F) -> F:
@@ -82,7 +92,7 @@ def per_component(method: F) -> F:
             return method(self, *args, **kwargs)
         size = self._prior.components.batch_shape[-1]
         each = [method(_under_component(self, k), *args, **kwargs) for k in range(size)]
-        weights = _checked_weights(self)
+        weights = _weights(self)
         if isinstance(each[0], dict):
             return {name: _marginal_mixture(weights, [x[name] for x in each]) for name in each[0]}
         if isinstance(each[0], Distribution):

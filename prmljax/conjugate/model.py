@@ -14,11 +14,12 @@ from prmljax.conjugate.state import P, S
 from prmljax.conjugate.updatable import UpdatableModel
 from prmljax.core.batched import astype, dtype_of, each_member, guarded
 from prmljax.core.distribution import Distribution
-from prmljax.data.inputs import Arrays, Numbers, among, common_shape, warn
+from prmljax.data.constraints import nonnegative
+from prmljax.data.inputs import Arrays, Numbers, among, common_shape, parameters, warn
 from prmljax.data.pytree import replace
 from prmljax.kernels import jit
 from prmljax.mixtures.mixture import Mixture
-from prmljax.numerics.elementary import mask_invalid, tree_where
+from prmljax.numerics.elementary import divide, mask_invalid, nan_unless, tree_where
 from prmljax.numerics.reductions.sharding import sharded_alike
 
 T = TypeVar("T")
@@ -61,9 +62,7 @@ class ConjugateModel(UpdatableModel[P, S]):
         dtype = max(dtype_of(self), dtype_of(prior))
         model = astype(self, dtype).broadcast_to(batch)
         model = replace(model, _prior=astype(prior, dtype).broadcast_to(batch), _improper=False)
-        if message := removal.lost_spread_message(model):
-            raise ValueError(f"under this prior, {message}")
-        return sharded_alike(model, len(batch))
+        return removal.checked_under_new_prior(sharded_alike(model, len(batch)), self)
 
     def posterior(self) -> P:
         """Return the posterior.
@@ -71,7 +70,7 @@ class ConjugateModel(UpdatableModel[P, S]):
         It is NaN for a member whose data do not yet make an improper prior proper, and with a
         warning for one whose rows are collinear where the prior is too weak to make up for that.
         """
-        if self._improper and (message := removal.lost_spread_message(self)):
+        if self._improper and (message := removal.SPREAD.message(self)):
             warn(f"the posterior is NaN, as {message}")
         return self._explain_nan(self._checked_posterior())
 
@@ -113,7 +112,8 @@ class ConjugateModel(UpdatableModel[P, S]):
         self._require_proper("evidence")
         if relative:
             return self._explain_nan(self._checked_relative_evidence())
-        removal.check_likelihood(self)
+        if message := removal.LIKELIHOOD.message(self):
+            warn(message)
         return self._explain_nan(self._checked_evidence())
 
     @mixed.per_component
@@ -164,7 +164,8 @@ class ConjugateModel(UpdatableModel[P, S]):
 
     def _valid(self) -> Array:
         # Under a proper prior, a removal that loses the spread is refused at once.
-        return super()._valid() & removal.has_spread(self) if self._improper else super()._valid()
+        ok = super()._valid()
+        return ok & removal.SPREAD.is_kept(self) if self._improper else ok
 
     def _explain_nan(self, result: T, among: NameMembers = among) -> T:
         """Return a result as it is, after a warning of any NaN in it that has a hidden cause."""
@@ -178,19 +179,50 @@ class ConjugateModel(UpdatableModel[P, S]):
         if self._improper:
             raise ValueError(f"an improper prior has no {what}; set a proper one with `with_prior`")
 
+    def _checked_posterior(self) -> Any:
+        return mixed.posterior(self) if mixed.is_mixed(self) else self._plain_posterior()
+
     @guarded
-    def _checked_posterior(self) -> P:
-        posterior: Any = mixed.posterior(self) if mixed.is_mixed(self) else self._posterior()
+    def _plain_posterior(self) -> P:
+        posterior = self._posterior()
         return mask_invalid(posterior._valid(), posterior)
 
     @guarded
     def _checked_evidence(self) -> Array:
         evidence = mixed.averaged_evidence(self, type(self)._log_evidence)
-        return mask_invalid(removal.has_likelihood(self), evidence)
+        return mask_invalid(removal.LIKELIHOOD.is_kept(self), evidence)
 
     @guarded
     def _checked_relative_evidence(self) -> Array:
         return mixed.averaged_evidence(self, type(self)._relative_evidence)
+
+
+class OneParameterModel(ConjugateModel[P, S]):
+    """The base of the models whose unknown is one number."""
+
+    def expected_posterior_variance(self, n: Numbers) -> Array:
+        """Return the parameter's variance after `n` more observations, averaged over them.
+
+        This is the first term of PRML 2.24. For `BinomialModel`, `n` counts trials, and for
+        `PoissonModel` it is an exposure.
+        """
+        if mixed.is_mixed(self):
+            raise NotImplementedError("the expected variance has no closed form under a Mixture")
+        (more,) = parameters(dtype_of(self), n=(n, nonnegative))
+        common_shape(model=self.batch_shape, n=more.shape)
+        given = more, more.shape
+        return each_member(astype(self, more.dtype), _expected_variance, given, light=True)
+
+    @abc.abstractmethod
+    def _halving_count(self, posterior: P) -> Array:
+        """Return the number of further observations that halve the variance, on average."""
+
+
+@jit
+def _expected_variance(model: OneParameterModel, more: Array) -> Array:
+    posterior = model.posterior()
+    half = model._halving_count(posterior)
+    return nan_unless(more >= 0, posterior.variance * divide(half, half + more))
 
 
 @jit

@@ -1,8 +1,10 @@
 """Take rows out of a model, and refuse those that cannot have been there."""
 
+from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,14 +15,13 @@ from prmljax.core.batched import astype, dtype_of, each_member
 from prmljax.data.inputs import among, warn
 from prmljax.data.pytree import replace
 from prmljax.data.removal import Faults, lost_likelihood, lost_spread, lost_total, subtract
-from prmljax.data.statistics import CountStatistics, Durations, Statistics
+from prmljax.data.statistics import CountStatistics, Durations, Moments, Statistics
 from prmljax.kernels import if_concrete, jit
 from prmljax.numerics.elementary import mask_invalid
 from prmljax.numerics.reductions.sharding import sharded_alike
 
 M = TypeVar("M", bound=ModelState)
 _REMEDY = "build the model afresh from them, or turn on jax_enable_x64"
-_is_any = if_concrete(np.any)
 
 
 def emptied(model: M) -> M:
@@ -37,14 +38,13 @@ def without(model: M, removed: M) -> M:
             f"{model.batch_shape}"
         )
     stats = removed._stats, removed.batch_shape
-    left, faults, spread = each_member(astype(model, dtype_of(removed)), _less, stats, light=True)
-    _refuse(faults)
-    _check_spread(*spread)
+    left, *verdict = each_member(astype(model, dtype_of(removed)), _less, stats, light=True)
+    _check_removal(*verdict)
     return left
 
 
 @jit
-def _less(model: Any, removed: Statistics) -> tuple[Any, Faults, tuple[Array, ...]]:
+def _less(model: Any, removed: Statistics) -> tuple[Any, Faults, Array, Array]:
     model, removed = sharded_alike((model, removed), len(model.batch_shape))
     stats, peaks, faults = subtract(model._stats, removed, model._peak_sums)
     if model._schema.terms:  # the signs of a user's sums are not known, but a posterior must exist
@@ -52,14 +52,14 @@ def _less(model: Any, removed: Statistics) -> tuple[Any, Faults, tuple[Array, ..
         faults["it would have no posterior"] = ~valid & stats.is_finite() & model._valid()
     lost, tied = _spread_masks(replace(model, _stats=stats, _peak_sums=peaks))
     ok = ~reduce(jnp.logical_or, faults.values(), lost)
-    return replace(model, _stats=mask_invalid(ok, stats), _peak_sums=peaks), faults, (lost, tied)
+    return replace(model, _stats=mask_invalid(ok, stats), _peak_sums=peaks), faults, lost, tied
 
 
 def _spread_masks(model: Any) -> tuple[Array, ...]:
     """Return the members that are lost or tied, under the narrowest component of the prior."""
     stats, rank, formula = model._stats, len(model.batch_shape), type(model)._prior_spread
     none = jnp.zeros(model.batch_shape, bool)
-    if not (stats.centred or isinstance(stats, Durations)):
+    if not isinstance(stats, SPREAD.kinds):
         return none, none
     others = map_components(model, formula).min(rank) if is_mixed(model) else formula(model)
     if isinstance(stats, Durations):
@@ -69,17 +69,13 @@ def _spread_masks(model: Any) -> tuple[Array, ...]:
 
 
 @if_concrete
-def _refuse(faults: Faults) -> None:
+def _check_removal(faults: Faults, lost: Any, tied: Any) -> None:
     for why, wrong in faults.items():
         if (wrong := np.asarray(wrong)).any():
             raise ValueError(
                 f"cannot remove the rows{among(wrong)}, as they cannot all have been given "
                 f"before: {why}"
             )
-
-
-@if_concrete
-def _check_spread(lost: np.ndarray, tied: np.ndarray) -> None:
     if lost.any():
         raise ValueError(
             f"cannot remove the rows{among(lost)}, as they lie so far from those that remain that "
@@ -93,51 +89,72 @@ def _check_spread(lost: np.ndarray, tied: np.ndarray) -> None:
         )
 
 
-@jit
-def has_spread(model: ModelState) -> Array:
-    """Return the members whose spread stands clear of the rounding that removals have left.
+class Loss(NamedTuple):
+    """Something that the rounding of a removal can take from a member."""
 
-    A removal can leave what may be ties, and only later rows show whether that rounding matters.
-    """
-    return ~_spread_masks(model)[0]
+    kinds: tuple[type[Statistics], ...]
+    """The statistics that hold it."""
+    is_kept: Callable[[Any], Array]
+    """Return the members of a model that still have it."""
+    words: str
+    """The message, with a place for the members that do not."""
 
+    def is_at_risk(self, model: ModelState) -> bool | None:
+        """Return whether the model holds it and has had rows removed, or None if it is traced."""
+        return isinstance(model._stats, self.kinds) and _is_any(model._peak_sums.fall)
 
-def lost_spread_message(model: ModelState) -> str | None:
-    """Return words on the members that fail `has_spread`, or None if it is traced or none does."""
-    spreads = model._stats.centred or isinstance(model._stats, Durations)
-    if not (spreads and _is_any(model._peak_sums.fall)):
-        return None
-    return _lost_spread_message(each_member(model, has_spread, light=True))
+    def message(self, model: ModelState) -> str | None:
+        """Return words on the members that have lost it, or None if none has or it is traced."""
+        if not self.is_at_risk(model):
+            return None
+        return _name_the_lost(self.words, each_member(model, self.is_kept, light=True))
 
 
 @if_concrete
-def _lost_spread_message(ok: Any) -> str | None:
-    if ok.all():
-        return None
-    return (
-        f"the spread of the rows{among(~ok)} is lost in the rounding that those removed have left; "
-        f"{_REMEDY}"
-    )
+def _is_any(x: Any) -> bool:
+    return bool(x.any())
 
 
-def has_likelihood(model: ModelState) -> Array:
-    """Return the members whose log-likelihood has not been rounded away by a removal of counts."""
-    stats = model._stats
-    if not isinstance(stats, CountStatistics):
+@if_concrete
+def _name_the_lost(words: str, kept: Any) -> str | None:
+    return None if kept.all() else words.format(among(~kept))
+
+
+@jit
+def _has_spread(model: ModelState) -> Array:
+    return ~_spread_masks(jax.lax.stop_gradient(model))[0]
+
+
+@jit
+def _has_likelihood(model: ModelState) -> Array:
+    if not isinstance(model._stats, CountStatistics):
         return jnp.ones(model.batch_shape, bool)
     return ~lost_likelihood(model.statistics["log_likelihood"], model._peak_sums.fall)
 
 
-def check_likelihood(model: ModelState) -> None:
-    """Warn of the members that fail `has_likelihood`."""
-    if isinstance(model._stats, CountStatistics) and _is_any(model._peak_sums.fall):
-        _check_likelihood(model.statistics["log_likelihood"], model._peak_sums.fall)
+_LOST = "is lost in the rounding that those removed have left"
+# A removal can leave what may be ties. Only later rows, or another prior, show whether it matters.
+SPREAD = Loss((Moments, Durations), _has_spread, f"the spread of the rows{{}} {_LOST}; {_REMEDY}")
+LIKELIHOOD = Loss(
+    (CountStatistics,),
+    _has_likelihood,
+    f"the evidence of the rows that remain{{}} {_LOST}; pass relative=True, {_REMEDY}",
+)
 
 
-@if_concrete
-def _check_likelihood(log_likelihood: Any, fall: Any) -> None:
-    if (lost := np.asarray(lost_likelihood(log_likelihood, fall))).any():
-        warn(
-            f"the evidence of the rows that remain{among(lost)} is lost in the rounding that those "
-            f"removed have left; pass relative=True, {_REMEDY}"
-        )
+def checked_under_new_prior(model: M, source: ModelState) -> M:
+    """Return a model that has taken the data of `source`. Under a trace, a lost spread is NaN."""
+    if model._improper or SPREAD.is_at_risk(source) is False:  # an improper one checks on each use
+        return model
+    return model._nan_unless(require_spread(model, "this prior"))
+
+
+def require_spread(model: ModelState, prior: str) -> Array:
+    """Raise if the model's prior, which `prior` names, is too weak to hide a lost spread.
+
+    Return the members that pass, as under a trace some may not.
+    """
+    kept = each_member(model, _has_spread, light=True)
+    if message := _name_the_lost(SPREAD.words, kept):
+        raise ValueError(f"under {prior}, {message}")
+    return kept

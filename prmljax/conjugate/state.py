@@ -16,8 +16,9 @@ from prmljax.data.pytree import assemble, field_names, fields_of, replace, stati
 from prmljax.data.removal import Peaks
 from prmljax.data.rows import Schema
 from prmljax.data.statistics import EventShapes, Statistics
-from prmljax.kernels import device_array
+from prmljax.kernels import device_array, elementwise, jit
 from prmljax.mixtures.mixture import Mixture
+from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.reductions.compensated import Total
 
 P = TypeVar("P", bound=Distribution)
@@ -25,6 +26,8 @@ S = TypeVar("S", bound=Statistics)
 
 PEAK_PARTS = "peak_count", "peak_size", "peak_fall"
 """The names of the `Peaks` in a file, which has them only if rows were removed."""
+
+_nan_unless = jit(nan_unless)
 
 
 class ModelState(Batched, Generic[P, S]):
@@ -108,6 +111,11 @@ class ModelState(Batched, Generic[P, S]):
     def _valid(self) -> Array:
         ok = super()._valid() & (self.count >= 0)
         return ok if self._improper else ok & self._prior._valid()
+
+    def _nan_unless(self, ok: Any) -> Self:
+        """Return the model with a count of NaN, and so no results, for the members not `ok`."""
+        count = self._stats.count._replace(value=elementwise(_nan_unless, ok, self.count))
+        return replace(self, _stats=replace(self._stats, count=count))
 
     def _shown(self) -> dict[str, Any]:
         known = {name.lstrip("_"): getattr(self, name) for name in self._constraints()}

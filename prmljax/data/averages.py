@@ -21,20 +21,25 @@ def trailing_like(weight: Array, x: Array) -> Array:
     return trailing(weight, max(0, x.ndim - weight.ndim))
 
 
+def weighted(weight: Array, x: Array) -> Array:
+    """Return weight × x over the event of `x`. A weight of 0 gives 0, whatever `x` holds."""
+    weight = trailing_like(weight, x)
+    return weight * jnp.where(weight == 0, 0, x)
+
+
 def means(rows: Rows, term: Callable[..., tuple], *table: Array) -> tuple[Array, tuple[Array, ...]]:
     """Return the total weight, and the weighted mean of each part of `term(*columns, *table)`.
 
     `table` holds arrays with an entry for each member. A member with no rows has means of 0.
     """
 
-    def weighted(w: Array, part: Any) -> Any:
-        if isinstance(part, Outer):
-            return Outer(
-                weighted(w, part.left), jnp.where(trailing_like(w, part.right) == 0, 0, part.right)
-            )
-        return trailing_like(w, part) * jnp.where(trailing_like(w, part) == 0, 0, part)
+    def scaled(w: Array, part: Any) -> Any:
+        if not isinstance(part, Outer):
+            return weighted(w, part)
+        right = jnp.where(trailing_like(w, part.right) == 0, 0, part.right)
+        return Outer(weighted(w, part.left), right)
 
-    count, *sums = rows.sum(lambda w, *at: (w, *(weighted(w, x) for x in term(*at))), *table)
+    count, *sums = rows.sum(lambda w, *at: (w, *(scaled(w, x) for x in term(*at))), *table)
     return count.value, tuple(share(x.value, trailing_like(count.value, x.value)) for x in sums)
 
 
@@ -87,9 +92,8 @@ class Range(NamedTuple):
         """
         low, high = self.ends
         top = u > high - 0.5
-        return jnp.where(top, self.scale / epsilon(u), jnp.exp(u)), jnp.where(
-            top, 1, 2 * (u <= low + 0.5).astype(jnp.int32)
-        )
+        end = jnp.where(top, 1, 2 * (u <= low + 0.5).astype(jnp.int32))
+        return jnp.where(top, self.scale / epsilon(u), jnp.exp(u)), end
 
 
 def falling_step(value: Array, slope: Array) -> Array:

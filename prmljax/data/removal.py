@@ -39,9 +39,7 @@ class Peaks(NamedTuple):
     @classmethod
     def empty(cls, stats: Statistics) -> Self:
         count, size = stats.count.value, stats.totals()["mean" if stats.centred else "count"].value
-        return cls(
-            *device_arrays((0, count.shape, count.dtype), *[(0, size.shape, size.dtype)] * 2)
-        )
+        return cls(*device_arrays(*((0, x.shape, x.dtype) for x in (count, size, size))))
 
     def including(self, stats: Statistics, left: Statistics) -> Self:
         """Return the peaks after a removal from `stats` that leaves `left`."""
@@ -67,14 +65,6 @@ class Peaks(NamedTuple):
         return 4 * epsilon(self.fall) * self.fall
 
 
-class Difference(NamedTuple):
-    """What is left after a removal."""
-
-    stats: Statistics
-    peaks: Peaks
-    faults: Faults
-
-
 def impossible_sums(left: Mapping[str, Any], slack: Mapping[str, Any], emptied: Any) -> Faults:
     """Return the faults of non-negative sums after a subtraction, for NumPy or JAX arrays.
 
@@ -87,9 +77,8 @@ def impossible_sums(left: Mapping[str, Any], slack: Mapping[str, Any], emptied: 
     for name, x in left.items():
         faults[f"its {name} would be negative"] = x < -slack[name]
         if name != "count":
-            faults[f"it would have {name} but no rows"] = trailing_like(emptied, x) & (
-                x > slack[name]
-            )
+            stray = trailing_like(emptied, x) & (x > slack[name])
+            faults[f"it would have {name} but no rows"] = stray
     if "censored" in left:
         excess = left["censored"] - left["count"]
         faults["more would be censored than it has"] = excess > slack["count"] + slack["censored"]
@@ -99,10 +88,13 @@ def impossible_sums(left: Mapping[str, Any], slack: Mapping[str, Any], emptied: 
     return faults
 
 
-def subtract(before: Statistics, removed: Statistics, peaks: Peaks) -> Difference:
-    """Return the statistics less those of some of their rows. All have one batch shape.
+def subtract(
+    before: Statistics, removed: Statistics, peaks: Peaks
+) -> tuple[Statistics, Peaks, Faults]:
+    """Return the statistics less those of some of their rows, the new peaks, and any faults.
 
-    A sum that rounding has made negative becomes 0, as does all of a member that has no rows left.
+    All have one batch shape. A sum that rounding has made negative becomes 0, as does all of a
+    member that has no rows left.
     """
     left = before.minus(removed)
     peaks = peaks.including(before, left)
@@ -123,7 +115,7 @@ def subtract(before: Statistics, removed: Statistics, peaks: Peaks) -> Differenc
     stats, peaks = jax.tree.map(lambda x: jnp.where(trailing_like(emptied, x), 0, x), kept)
     for why, wrong in faults.items():
         faults[why] = wrong.any(tuple(range(count.ndim, wrong.ndim)))
-    return Difference(stats, peaks, faults)
+    return stats, peaks, faults
 
 
 def _is_whole(x: Array) -> Array:
@@ -153,7 +145,7 @@ def _faults_of_sums(left: Statistics, peaks: Peaks, emptied: Array) -> Faults:
 
 def _faults_of_moments(
     before: Any, removed: Any, left: Any, peaks: Peaks, emptied: Array
-) -> Faults:
+) -> dict[str, Array]:
     """Return the faults of the mean and the scatter, as masks of the mean's shape."""
     count, mean = before.count.value, before.mean.value
     # A row may have come with all its digits and leave without them, or the other way round.
@@ -167,13 +159,12 @@ def _faults_of_moments(
         scaled = left.scatter.value / unit[..., None] / unit[..., None, :]
         factor = matrices.cholesky(scaled + mean.shape[-1] * matrices.identity_like(scaled))
         negative |= jnp.isnan(matrices.diagonal(factor)) & trailing(left.is_finite(), 1)
-    faults: Faults = OrderedDict()
     # A count that is only just above 0 may be that of a row of next to no weight.
-    faults["its last rows had other values"] = trailing_like(left.count.value <= 0, mean) & (
-        misfit > slack
-    )
-    faults["its variance would be negative"] = trailing_like(~emptied, mean) & negative
-    return faults
+    none_left = trailing_like(left.count.value <= 0, mean)
+    return {
+        "its last rows had other values": none_left & (misfit > slack),
+        "its variance would be negative": trailing_like(~emptied, mean) & negative,
+    }
 
 
 def _settled_scatter(left: Any, peaks: Peaks) -> tuple[Total, Peaks]:
@@ -191,9 +182,8 @@ def _settled_scatter(left: Any, peaks: Peaks) -> tuple[Total, Peaks]:
 def lost_total(stats: Durations, peaks: Peaks, prior_total: Array) -> Array:
     """Return where rounding may have moved the rate by a quarter of its standard error."""
     rounding = epsilon(peaks.fall) / 2 * peaks.fall
-    return (
-        stats.total.value + prior_total < 4 * jnp.sqrt(stats.count.value.clip(1, 2**16)) * rounding
-    )
+    margin = 4 * jnp.sqrt(stats.count.value.clip(1, 2**16))
+    return stats.total.value + prior_total < margin * rounding
 
 
 def lost_likelihood(log_likelihood: Array, fall: Array) -> Array:

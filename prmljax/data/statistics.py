@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prmljax.data.averages import trailing_like
+from prmljax.data.averages import trailing_like, weighted
 from prmljax.data.inputs import Shape
 from prmljax.data.moments import moments
 from prmljax.data.pytree import Pytree, assemble, fields_of, replace
@@ -157,8 +157,7 @@ class BinomialCounts(CountStatistics):
     @classmethod
     def of_rows(cls, rows: Rows) -> Self:
         def log_pmf(w: Array, x: Array, n: Array, p: Array, q: Array) -> tuple[Array]:
-            value = binomial_log_peak(x, n - x) - split_deviance(x, n - x, p, q)
-            return (w * jnp.where(w == 0, 0, value),)
+            return (weighted(w, binomial_log_peak(x, n - x) - split_deviance(x, n - x, p, q)),)
 
         count, successes, failures = rows.count_and_sum(lambda w, x, n: (w * x, w * (n - x)))
         trials = successes.value + failures.value
@@ -181,7 +180,7 @@ class PoissonCounts(CountStatistics):
     @classmethod
     def of_rows(cls, rows: Rows) -> Self:
         def log_pmf(w: Array, x: Array, exposure: Array, rate: Array) -> tuple[Array]:
-            return (w * jnp.where(w == 0, 0, poisson_log_pmf(x, rate * exposure)),)
+            return (weighted(w, poisson_log_pmf(x, rate * exposure)),)
 
         count, events, exposure = rows.count_and_sum(lambda w, x, e: (w * x, w * e))
         return cls(count, events, exposure, *rows.sum(log_pmf, share(events.value, exposure.value)))
@@ -245,12 +244,12 @@ def pooled_mean(mean: Total, weight: Array, other: Total, other_weight: Array) -
 
 
 class Moments(Statistics):
-    """The mean of scalars, and their scatter Σ w (x − mean)²."""
+    """The mean of the rows, and their scatter: for scalars, Σ w (x − mean)²."""
 
     mean: Total
     scatter: Total
     averages: ClassVar[tuple[str, ...]] = ("mean",)
-    centred: ClassVar = 1
+    centred: ClassVar[int] = 1
 
     @classmethod
     def of_rows(cls, rows: Rows) -> Self:

@@ -6,10 +6,10 @@ from typing import ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.data.moments import moments
+from prmljax.data.averages import weighted
 from prmljax.data.pytree import replace
 from prmljax.data.rows import Rows
-from prmljax.data.statistics import CountStatistics, Statistics, pooled_mean
+from prmljax.data.statistics import CountStatistics, Moments, Statistics, pooled_mean
 from prmljax.numerics.elementary import mask_invalid, share, trailing
 from prmljax.numerics.linalg.matrices import outer
 from prmljax.numerics.reductions.compensated import Total
@@ -59,7 +59,7 @@ class MultinomialCounts(CountStatistics):
     def of_rows(cls, rows: Rows) -> Self:
         def log_pmf(w: Array, x: Array, probs: Array) -> tuple[Array]:
             value = multinomial_log_peak(x) - deviance(x, x.sum(-1, keepdims=True) * probs).sum(-1)
-            return (w * jnp.where(w == 0, 0, value),)
+            return (weighted(w, value),)
 
         count, counts = rows.count_and_sum(lambda w, x: (w[..., None] * x,))
         probs = share(counts.value, counts.value.sum(-1, keepdims=True))
@@ -69,27 +69,14 @@ class MultinomialCounts(CountStatistics):
         return class_pooling_loss(self.counts.value, other.counts.value)
 
 
-class VectorMoments(Statistics):
+class VectorMoments(Moments):
     """The mean of vectors, and their scatter Σ w (x − mean)(x − mean)ᵀ."""
 
-    mean: Total
-    scatter: Total
     ranks: ClassVar = {"mean": 1, "scatter": 2}
-    averages: ClassVar = ("mean",)
-    centred: ClassVar[int] = 1
-
-    @classmethod
-    def of_rows(cls, rows: Rows) -> Self:
-        return cls(*moments(rows))
 
     def merged(self, other: Self) -> Self:
-        """Pool the moments by the formula of Chan, Golub and LeVeque (1979)."""
         n, m = self.count.value, other.count.value
         between = outer(other.mean.minus(self.mean)) * trailing(n * share(m, n + m), 2)
         mean = pooled_mean(self.mean, n[..., None], other.mean, m[..., None])
         scatter = self.scatter.plus(other.scatter).plus(between)
         return type(self)(self.count.plus(other.count), mean, scatter)
-
-    def offset_from(self, loc: Array) -> Array:
-        """Return the mean less `loc`, from all the digits of the mean."""
-        return self.mean.minus(Total.of(loc))

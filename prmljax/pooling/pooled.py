@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from prmljax.conjugate.members import with_spread_checked
 from prmljax.conjugate.mixed import without_mixture
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.batched import dtype_of
@@ -214,4 +215,5 @@ def partial_pool(
     held = device_arrays(
         (ids, ids.shape, np.dtype(np.int32)), (columns, columns.shape, dtype_of(model))
     )
-    return Pooled(posterior, Cases(model, *held), grouped)
+    pooled = Pooled(posterior, Cases(model, *held), grouped)
+    return with_spread_checked(pooled, model, lambda: jax.lax.stop_gradient(pooled).prior, ids)

@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from prmljax.conjugate.growth import grown_for_table
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.conjugate.updates import accumulator_for, plus_groups, read_table
+from prmljax.conjugate.updates import accumulator_for, grown_for_table, plus_groups, read_table
 from prmljax.core.batched import dtype_of
 from prmljax.data.accumulator import Accumulator
 from prmljax.data.inputs import common_shape
@@ -23,26 +22,6 @@ from prmljax.kernels import require_concrete
 from prmljax.kernels.padding import Placement, aligned
 from prmljax.kernels.queues import CORES
 from prmljax.streaming.checkpoint import Position
-
-
-def read_chunk(model: ConjugateModel, chunk: Mapping[str, Any]) -> Table:
-    """Return a chunk's rows. They are checked now, as later they are mixed with others."""
-    if not isinstance(chunk, Mapping):
-        raise TypeError(
-            "a chunk must be a dict of `update`'s arguments, such as {'x': values}, "
-            f"but is a {type(chunk).__name__}"
-        )
-    require_concrete("stream", list(chunk.values()))
-    call = inspect.signature(model.update).bind(**chunk)
-    call.apply_defaults()
-    given: dict[str, Any] = {
-        k: np.asarray(x) if isinstance(x, Array) else x for k, x in call.arguments.items()
-    }
-    columns = model._columns(given)
-    options = {k: given[k] for k in ("weights", "groups", "num_groups", "missing")}
-    table = read_table(model, columns, **options)
-    verify_rows(table)
-    return table
 
 
 def _with_row_axes(table: Table) -> Table:
@@ -85,7 +64,23 @@ class RowBuffer:
         """Whether each block that is being summed stays finite, and its last chunk's number."""
 
     def read(self, chunk: Mapping[str, Any]) -> Table:
-        return read_chunk(self.model, chunk)
+        """Return a chunk's rows. They are checked now, as later they are mixed with others."""
+        if not isinstance(chunk, Mapping):
+            raise TypeError(
+                "a chunk must be a dict of `update`'s arguments, such as {'x': values}, "
+                f"but is a {type(chunk).__name__}"
+            )
+        require_concrete("stream", list(chunk.values()))
+        call = inspect.signature(self.model.update).bind(**chunk)
+        call.apply_defaults()
+        given: dict[str, Any] = {
+            k: np.asarray(x) if isinstance(x, Array) else x for k, x in call.arguments.items()
+        }
+        columns = self.model._columns(given)
+        options = {k: given[k] for k in ("weights", "groups", "num_groups", "missing")}
+        table = read_table(self.model, columns, **options)
+        verify_rows(table)
+        return table
 
     def position_after(self, position: Position, table: Table) -> Position:
         return position.after(table)
@@ -93,20 +88,18 @@ class RowBuffer:
     def add(self, table: Table, chunk: int) -> None:
         """Copy checked rows into the buffers. The caller may then reuse their arrays."""
         measured = table.columns[: self.model._stats_type.centred]
-        wide = (
-            self.wide or any(is_wide(x, table.dtype) for x in measured) or has_large_counts(table)
-        )
+        wide = any(is_wide(x, table.dtype) for x in measured)
+        wide = wide or self.wide or has_large_counts(table)
         table = _with_row_axes(table)
         if self.buffers and (_layout(table), wide) != (_layout(self.buffers[0]), self.wide):
             self.result()
             self.buffers.clear()
         self.wide = wide
         model = grown_for_table(self.model, table)
-        batch = (
-            model.batch_shape if table.ids is not None and model.batch_shape else table.batch_shape
-        )
-        self.model = model.broadcast_to(common_shape(model=model.batch_shape, data=batch))
-        self.chunk = chunk
+        if table.ids is None or not model.batch_shape:
+            batch = common_shape(model=model.batch_shape, data=table.batch_shape)
+            model = model.broadcast_to(batch)
+        self.model, self.chunk = model, chunk
         if not table.columns[0].size or 0 in table.batch_shape:
             return
         if self.accumulator is None or not self.buffers:

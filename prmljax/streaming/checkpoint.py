@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from prmljax.conjugate.growth import with_data_of
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.conjugate.updates import statistics_in
+from prmljax.conjugate.updates import with_data_of
 from prmljax.data.table import Table
 from prmljax.storage import archive, objects
 from prmljax.storage.archive import FilePath
@@ -56,7 +55,7 @@ def _crc(x: np.ndarray, dtype: str, earlier: int) -> int:
 
 def _fingerprint(model: ConjugateModel) -> list[float]:
     """Return numbers that tell a model's data from other data of the same count."""
-    totals = [np.asarray(total.value, float).ravel() for total in statistics_in(model)]
+    totals = [np.asarray(x, float).ravel() for x in model.statistics.values()]
     return [float(np.nansum(abs(x) * np.sqrt(1 + np.arange(x.size)))) for x in totals]
 
 

@@ -165,6 +165,41 @@ def test_after_what_may_be_ties_later_rows_must_dwarf_the_rounding():
     np.testing.assert_allclose(tied.observe(2.5).mle().scale, np.std([2, 2, 2, 2.5]), rtol=1e-5)
 
 
+def hidden_loss(outlier=1e5):
+    """Four members. A wide prior hides that the first has lost its spread with an outlier."""
+    rows = np.c_[[1, 2, 3], [0, 2, 3], [5, 4, 7], [1, 3, 2]]
+    model = pj.NormalModel(pj.NormalGamma(0.0, 1.0, 2.0, 1e6)).update(rows)
+    return model.observe(outlier, weight=[1, 0, 0, 0]).unobserve(outlier, weight=[1, 0, 0, 0])
+
+
+@pytest.mark.logic
+@pytest.mark.parametrize(
+    "move", [lambda m: m.with_prior(NORMAL), pj.NormalModel(NORMAL).merge], ids=["prior", "merge"]
+)
+def test_a_prior_that_shows_a_lost_spread_raises_or_gives_nan(move):
+    model = hidden_loss()
+    with pytest.raises(ValueError, match=r"spread of the rows for 1 of 4 members, first \[0\]"):
+        move(model)
+    found = traced(move)(model)
+    for result in found.posterior().rate, found.log_evidence():
+        assert np.isnan(result).tolist() == [True, False, False, False]
+    assert move(hidden_loss(outlier=9)).is_proper().all()
+
+
+@pytest.mark.logic
+@pytest.mark.parametrize("learn", [pj.partial_pool])
+def test_a_learned_prior_that_shows_a_lost_spread_raises_or_gives_nan(learn):
+    def centre(model):
+        found = learn(model)
+        return (found.value if learn is pj.empirical_bayes else found.prior).loc
+
+    with pytest.raises(ValueError, match="under the learned prior, the spread of the rows for 1"):
+        learn(hidden_loss())
+    run, mild = traced(centre), hidden_loss(outlier=9)
+    assert np.isnan(run(hidden_loss()))
+    assert np.isfinite([run(mild), centre(mild)]).all()
+
+
 @pytest.mark.logic
 def test_the_evidence_that_a_huge_count_rounded_away_is_nan():
     model = pj.PoissonModel(pj.Gamma(2.0, 1.0)).update([3, 5])
