@@ -64,7 +64,7 @@ def test_more_classes_than_float32_can_count():
 
 @pytest.mark.parametrize("narrow", [jnp.bfloat16, jnp.float16])
 def test_a_tolerance_follows_the_inputs_type(narrow, dtype):
-    probs = jax.nn.softmax(jax.random.normal(jax.random.key(0), (256, 10), narrow))
+    probs = jax.jit(jax.nn.softmax)(np.random.default_rng(0).normal(size=(256, 10)).astype(narrow))
     exact = np.asarray(probs, float) / np.asarray(probs, float).sum(1, keepdims=True)
     for run in jax.jit, lambda f: f:
         found = run(lambda p: pj.Categorical(p).log_prob(3))(probs)
@@ -79,6 +79,7 @@ def test_a_tolerance_follows_the_inputs_type(narrow, dtype):
 def test_large_factors_differentiate_at_full_precision():
     root = np.tril(np.random.default_rng(0).normal(size=(34, 34)), -1) / 6 + np.eye(34)
 
+    @jax.jit
     def marginal(t):
         factor = root.astype(t.dtype) * (1 + t * np.arange(34, dtype=t.dtype) / 34)[:, None] ** 2
         factor += t * np.tri(34, dtype=t.dtype) / 9

@@ -1,6 +1,5 @@
 """What the tests of every model share. With the same shapes, they also share compiled programs."""
 
-import chex
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
@@ -21,9 +20,13 @@ def only(*names):
 
 def assert_same(*models):
     """A NaN agrees with nothing."""
-    summaries = jax.device_get(list(map(summary, models)))
-    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(summaries))
-    chex.assert_trees_all_close(*summaries, rtol=1e-5, atol=2e-6)
+
+    def assert_close(first, *others):
+        for other in others:
+            assert other.shape == first.shape
+            np.testing.assert_allclose(np.asarray(first), other, 1e-5, 2e-6, equal_nan=False)
+
+    jax.tree.map(assert_close, *jax.device_get(list(map(summary, models))))
 
 
 def traced(f):

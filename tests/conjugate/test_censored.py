@@ -10,7 +10,7 @@ import prmljax as pj
 from tests.registry.models import summary
 from tests.storage.test_storage import entries
 
-pytestmark = [pytest.mark.logic, pytest.mark.xdist_group("ExponentialModel")]
+pytestmark = pytest.mark.logic
 X, CENSORED = np.array([0.5, 2, 3, 0.25, 3, 1]), np.array([0, 0, 1, 0, 1, 1]) > 0
 EMPTY = pj.ExponentialModel(pj.Gamma(1.5, 0.5))
 

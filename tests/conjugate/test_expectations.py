@@ -1,9 +1,12 @@
 """E[ln p(x | θ)] under the posterior."""
 
+import math
+
 import jax
 import mpmath as mp
 import numpy as np
 import pytest
+from scipy import integrate
 
 import prmljax as pj
 from tests.conjugate.shared import moved, only
@@ -68,7 +71,7 @@ def test_counts_after_much_data(dtype):
 def test_a_near_certain_outcome_keeps_its_relative_precision(dtype):
     want = [float(psi(a) - psi(1e8 + 2)) for a in exactly((2, 1e8))]
     for model in pj.BernoulliModel(pj.Beta(1e8, 2)), pj.CategoricalModel(pj.Dirichlet([2, 1e8])):
-        assert_close(model.expected_log_likelihood([0, 1]) / np.array(want, dtype), [1, 1])
+        assert_close(np.asarray(model.expected_log_likelihood([0, 1])) / dtype.type(want), [1, 1])
 
 
 @pytest.mark.parametrize("weight", [1, HEAVY])
@@ -107,7 +110,7 @@ def test_regression_far_from_zero(dtype, intercept):
     leverage = design * covariance * design.T
     want = [psi(a) - ln(2 * mp.pi * b) - leverage[i, i] - a / b * misses[i] ** 2 for i in range(7)]
     model = pj.LinearRegressionModel.noninformative(1, intercept).update(x, features=year)
-    assert_close(2 * model.expected_log_likelihood(x, features=year), want)
+    assert_close(2 * np.asarray(model.expected_log_likelihood(x, features=year)), want)
 
 
 @pytest.mark.logic
@@ -124,13 +127,15 @@ def test_under_a_mixture_prior():
     model = pj.PoissonModel(prior).update([3, 5], groups=[0, 0], num_groups=2)
 
     def density(t, seen):
-        parts = (0.3, 2, 1), (0.7, 30, 5)
-        prior = sum(w * b**a * t ** (a - 1) * mp.exp(-b * t) / mp.gamma(a) for w, a, b in parts)
-        return prior * (t**8 * mp.exp(-2 * t)) ** seen
+        parts = (0.3, 2, 1.0), (0.7, 30, 5.0)
+        prior = sum(w * b**a * t ** (a - 1) * np.exp(-b * t) / math.gamma(a) for w, a, b in parts)
+        return prior * (t**8 * np.exp(-2 * t)) ** seen
 
     def want(seen):
-        value = mp.quad(lambda t: density(t, seen) * (ln(2 * t) - 2 * t), [0, 5, 20, 200])
-        return value / mp.quad(lambda t: density(t, seen), [0, 5, 20, 200])
+        def integral(f):
+            return integrate.quad(lambda t: density(t, seen) * f(t), 0, 200, epsabs=0)[0]
+
+        return integral(lambda t: np.log(2 * t) - 2 * t) / integral(lambda t: 1)
 
     got = model.expected_log_likelihood([[1], [-1]], exposure=2)
     assert_close(got, [[want(1), want(0)], [-np.inf] * 2])

@@ -1,7 +1,6 @@
 """Sizes and offsets at which plain float32 sums fail."""
 
 import jax
-import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
@@ -94,7 +93,7 @@ def test_evidence_of_large_poisson_counts():
     a, b = 2 + int(x.sum()), 100 + mp.mpf(2) ** -19
     want = float(lg(a) - a * ln(b) - 38 * ln(2) - sum(lg(int(k) + 1) for k in x))
     last, steps = jax.lax.scan(lambda m, k: (m.observe(k), m.predictive().log_prob(k)), start, x)
-    got = start.update(x).log_evidence(), last.log_evidence(), np.sum(steps, dtype=float)
+    got = start.update(x).log_evidence(), last.log_evidence(), np.asarray(steps, float).sum()
     np.testing.assert_allclose(got, want, atol=0.01, rtol=0)
 
 
@@ -111,22 +110,20 @@ def run(model, xs, step=lambda model, x: model.observe(x)):
 
 
 def test_two_million_single_observations():
-    fitted = run(
-        pj.NormalModel.noninformative(), jnp.repeat(jnp.array([100.0, 101.0]), 10**6)
-    ).mle()
+    fitted = run(pj.NormalModel.noninformative(), np.float32([100, 101]).repeat(10**6)).mle()
     np.testing.assert_allclose([fitted.loc, fitted.scale], [100.5, 0.5], rtol=2e-7)
 
 
 def test_a_count_past_the_last_exact_integer():
     model = pj.BernoulliModel.noninformative().observe(1, weight=2**24)
-    assert run(model, jnp.ones(1000)).count == 2**24 + 1000
+    assert run(model, np.ones(1000)).count == 2**24 + 1000
 
 
 def test_slow_forgetting_does_not_drift():
     factor, steps = 1 - 2.0**-20, 10**6
     model = run(
         pj.BernoulliModel.noninformative(),
-        jnp.ones(steps),
+        np.ones(steps),
         lambda m, x: m.discount(factor).observe(x),
     )
     np.testing.assert_allclose(model.count, (1 - factor**steps) / (1 - factor), rtol=2e-7)

@@ -1,5 +1,8 @@
 """Models whose prior is a mixture."""
 
+import math
+from functools import cache
+
 import chex
 import jax
 import mpmath as mp
@@ -41,13 +44,15 @@ def test_every_model_weighs_its_components_by_their_evidence(case):
         chex.assert_trees_all_equal([d.components[..., k] for k in range(2)], components)
 
 
+@cache
 def integral(stop=1, power=0):
     """Of p to a power, times the density of `betas`, times the chance of 3 successes in 12."""
 
+    parts = [(w / mp.beta(a, b), a, b) for w, a, b in ((0.3, 2, 20), (0.7, 30, 25))]
+
     def joint(p):
-        parts = (0.3, 2, 20), (0.7, 30, 25)
-        prior = sum(w * p ** (a - 1) * (1 - p) ** (b - 1) / mp.beta(a, b) for w, a, b in parts)
-        return prior * mp.binomial(12, 3) * p ** (3 + power) * (1 - p) ** 9
+        prior = sum(w * p ** (a - 1) * (1 - p) ** (b - 1) for w, a, b in parts)
+        return prior * math.comb(12, 3) * p ** (3 + power) * (1 - p) ** 9
 
     return float(mp.quad(joint, [0, stop / 2, stop]))
 

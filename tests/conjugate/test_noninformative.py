@@ -26,13 +26,13 @@ def nist(centre):
 def test_nist_numerical_accuracy_in_float64(centre, x64):
     fitted = pj.NormalModel.noninformative().update(nist(centre)).mle()
     np.testing.assert_allclose(fitted.loc, centre, rtol=1e-14)
-    np.testing.assert_allclose(fitted.scale * np.sqrt(1001 / 1000), 0.1, rtol=1e-8)
+    np.testing.assert_allclose(float(fitted.scale) * np.sqrt(1001 / 1000), 0.1, rtol=1e-8)
 
 
 @pytest.mark.parametrize("centre", [1000000.2, 10000000.2])
 def test_nist_numerical_accuracy_in_float32(centre):
     fitted = pj.NormalModel.noninformative().update(nist(centre)).mle()
-    np.testing.assert_allclose(fitted.scale * np.sqrt(1001 / 1000), 0.1, rtol=1e-6)
+    np.testing.assert_allclose(float(fitted.scale) * np.sqrt(1001 / 1000), 0.1, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

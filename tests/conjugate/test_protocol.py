@@ -181,11 +181,18 @@ def test_a_bad_row_raises_or_spoils_its_group(case):
         assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(results))
 
 
+@jax.jit
+def merged_in_pairs(stats):
+    """Each member's statistics merged with another's, in a program that several models share."""
+    return stats.merged(jax.tree.map(lambda x: x[::-1], stats))
+
+
 @each(MODELS)
 def test_derivatives_match_differences_and_ignore_a_skipped_row(case, x64):
     def f(t, rows=None, weights=WEIGHTS):
         model = moved(case, t, rows or case.rows(), weights)
-        return blend((summary(model), predictive_for(model, member(case.rows(), 0))))
+        predictive = predictive_for(model, member(case.rows(), 0))
+        return blend((summary(model), predictive, merged_in_pairs(model._stats)))
 
     assert_derivatives(f, second_order=True)
     weights, zero = np.where(np.arange(ROWS) == 4, 0, WEIGHTS), np.float64(0)

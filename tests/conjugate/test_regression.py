@@ -16,8 +16,10 @@ from tests.datasets import table
 from tests.manual import PROGRAMS
 from tests.oracle import exactly
 from tests.registry.arrays import gram, student
+from tests.registry.models import VECTORS
 from tests.tracing import compilations
 
+pytestmark = pytest.mark.xdist_group(VECTORS)
 Model, RNG = pj.LinearRegressionModel, np.random.default_rng
 YEARS, SALES = np.arange(2020, 2026), [1, 3, 2, 5, 4, 6]
 ROWS, FIRMS = 24, 11
@@ -100,7 +102,8 @@ def test_the_longley_data(dtype):
     want, single = ols(x, features), dtype == np.float32
     close(found.loc, want.params, 1e-4 if single else 1e-9)
     close(found.scale, want.bse, 1e-5 if single else 1e-9)
-    missed = (np.stack(found.interval(0.95), -1) - want.conf_int()) / want.bse[:, None]
+    ends = np.stack(pj.interop.to_scipy(found).interval(0.95), -1)
+    missed = (ends - want.conf_int()) / want.bse[:, None]
     close(missed, 0, 0, atol=1e-4 if single else 1e-9)
 
 
@@ -426,7 +429,7 @@ def test_fewer_rows_than_features_that_dwarf_the_prior(size):
     rng, members = np.random.default_rng(0), 24
     features, x = 1e5 * rng.normal(size=(6, members, size)), 3 * rng.normal(size=(6, members))
     unit = np.eye(size + 1)
-    prior = pj.MultivariateNormalGamma(0 * unit[0], 1.0, 1.0, scale_matrix=1e4 * unit)
+    prior = pj.MultivariateNormalGamma(0 * unit[0], 1.0, 1.0, scale_tril=100 * unit)
     model = Model(prior).update(x[:3], features=features[:3]).update(x[3:], features=features[3:])
     design = np.concatenate([np.ones((6, members, 1)), features], -1).swapaxes(0, 1)
     shapes = np.eye(6) + 1e4 * design @ design.mT

@@ -10,7 +10,10 @@ import prmljax as pj
 from prmljax.kernels import platforms
 from tests.oracle import exactly, lbeta, lg, ln
 from tests.registry.arrays import log_b, matrix
+from tests.registry.models import VECTORS
 from tests.tracing import equations
+
+pytestmark = pytest.mark.xdist_group(VECTORS)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

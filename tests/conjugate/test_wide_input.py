@@ -124,7 +124,7 @@ def test_a_regression_on_two_close_timestamps(feed):
     a, d = EPOCH + r.uniform(0, 259200, 1000), r.exponential(200, 1000)
     y, features = 0.05 * d + r.normal(size=1000), np.c_[a, a + d]
     model = feed(pj.LinearRegressionModel.noninformative(2), y, features=features)
-    low, high = model.marginals()["coefficients"].interval()
+    low, high = pj.interop.to_scipy(model.marginals()["coefficients"]).interval(0.95)
     np.testing.assert_allclose([low[-1], high[-1]], [0.0496, 0.0502], atol=5e-5)
     design = np.c_[np.ones(1000), a - EPOCH, d]
     wanted = design @ np.linalg.lstsq(design, y)[0]

@@ -12,9 +12,9 @@ BY_CLASS = {case.cls: case for case in reversed(FAMILIES)}
 
 def each(cases, keep=lambda case: True):
     """Parametrise on `case`. A row's tests share a worker, and so their compiled code."""
-    marked = [
-        pytest.param(case, id=case.name, marks=pytest.mark.xdist_group(case.name))
-        for case in cases
-        if keep(case)
-    ]
-    return pytest.mark.parametrize("case", marked, indirect=True)
+
+    def marked(case):
+        group = pytest.mark.xdist_group(getattr(case, "group", case.name))
+        return pytest.param(case, id=case.name, marks=group)
+
+    return pytest.mark.parametrize("case", [marked(x) for x in cases if keep(x)], indirect=True)

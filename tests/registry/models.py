@@ -13,6 +13,7 @@ from tests.registry.scalars import binomial, normal
 
 ROWS = 12
 SCALE = [[2, 0.5], [0.5, 1]]
+VECTORS = "vector models"
 
 
 @dataclass
@@ -35,6 +36,11 @@ class Model:
 
     def __post_init__(self):
         self.name = self.name or self.cls.__name__
+
+    @property
+    def group(self):
+        """The models whose tests share a worker, as they share most of their programs."""
+        return VECTORS if self.draw in (vector_rows, regression_rows) else "conjugate"
 
     def make(self, **changes):
         return self.cls(self.family(**self.prior | changes), **self.known)
