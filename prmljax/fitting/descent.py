@@ -13,17 +13,19 @@ from prmljax.core.convergence import Cause
 from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
 from prmljax.numerics.elementary import epsilon, tree_where
+from prmljax.numerics.solvers.fixed_point import known_value
 from prmljax.numerics.solvers.implicit import implicit, matrix_free
 
 T = TypeVar("T")
 _PATIENCE = 3  # steps that change nothing, after which the loop has stalled
-NOISY_SLOPE = 0.05
-"""The slope under which a random loss has converged, in units where one row's is about 1."""
+_NOISY_SLOPE = 0.05  # under which a random loss has converged; one row's slope is about 1
 
 
 class Step(NamedTuple):
     """What a method finds at one point, and where it goes next."""
 
+    params: Any
+    """The point. A line search finds its own, and any other method takes the last `trial`."""
     loss: Array
     slope: Array
     """The size of the gradient, in units that suit the parameters."""
@@ -38,9 +40,8 @@ class Step(NamedTuple):
 
 
 class _State(NamedTuple):
-    params: Any
-    """The last point at which all was finite."""
     at: Step
+    """The last step at which all was finite, or else the first."""
     first_slope: Array
     steps: Array
     stalled: Array
@@ -59,6 +60,11 @@ def largest_entry(tree: Any) -> Array:
     return jnp.stack([abs(x).max(initial=0) for x in jax.tree.leaves(tree)]).max()
 
 
+def slope_of(gradient: Any, units: Any) -> Array:
+    """Return the greatest change in the loss over one unit of any parameter."""
+    return largest_entry(jax.tree.map(jnp.multiply, gradient, units))
+
+
 def loss_dtype(loss: Callable[[Any], Array], start: Any) -> Any:
     """Return the dtype of `loss(start)`, which must be one number."""
     found = jax.eval_shape(loss, start)
@@ -74,49 +80,51 @@ def descend(
     dtype: Any,
     steps: int,
     progress: bool,
-    *,
-    noisy: bool,
+    judge: Callable[[Any], tuple[Array, Array]] | None,
     has_line_search: bool = False,
 ) -> tuple[Result, Array]:
-    """Repeat `step(params, memory, count)`, and return the result and its `Cause`.
+    """Repeat `step(trial, memory, count)`, and return the result and its `Cause`.
 
-    The loop ends early once the gradient has died out and nothing changes. A `noisy` loss takes
-    every step, and ends with `Cause.NOISE` for the caller to judge. A method that
-    `has_line_search` also gives up once it stalls. `dtype` is that of the loss.
+    The loop ends early once the gradient has died out and nothing changes. A method that
+    `has_line_search` also gives up once it stalls. A random loss takes every step, and then
+    `judge(params)` gives its expected value and slope. `dtype` is that of the loss.
     """
     bar = Progress(steps)
 
     def running(s: _State) -> Array:
         exhausted = s.at.slope <= 4 * epsilon(s.at.loss) * abs(s.at.loss)
-        settled = s.converged() & (exhausted | (s.stalled >= _PATIENCE)) & (not noisy)
+        settled = s.converged() & (exhausted | (s.stalled >= _PATIENCE)) & (judge is None)
         gives_up = (s.stalled >= 2 * _PATIENCE) & has_line_search
         return s.finite & (s.steps < steps) & ~settled & ~gives_up
 
     def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         s, history = carry
-        params, count = s.at.trial, s.steps + 1
-        at = step(params, s.at.memory, count)
+        count = s.steps + 1
+        at = step(s.at.trial, s.at.memory, count)
         sizes = ("loss", "slope", "excess", "distance")
         at = at._replace(**{name: getattr(at, name).astype(dtype) for name in sizes})
         eps = 4 * epsilon(at.loss)
         still = (abs(at.loss - s.at.loss) <= eps * abs(at.loss)) | (s.at.distance <= eps)
-        finite = jnp.isfinite(at.loss + at.slope + largest_entry(params).astype(dtype))
+        finite = jnp.isfinite(at.loss + at.slope + largest_entry(at.params).astype(dtype))
         first_slope = jnp.where(count == 0, at.slope, s.first_slope)
-        new = _State(params, at, first_slope, count, jnp.where(still, s.stalled + 1, 0), finite)
-        new = tree_where(finite, new, s._replace(finite=finite))
+        new = _State(at, first_slope, count, jnp.where(still, s.stalled + 1, 0), finite)
+        new = tree_where(finite | (count == 0), new, s._replace(finite=finite))
         if progress:
             bar.report(new.steps.clip(0), ~running(new))
         return new, history.at[new.steps].set(new.at.loss)
 
     history = jnp.full(steps + 1, jnp.nan, dtype)
     unknown = history[0]
-    at = Step(unknown, unknown, unknown, start, jnp.zeros_like(unknown), memory)
-    s = _State(start, at, unknown, jnp.int32(-1), jnp.int32(0), jnp.array(True))
+    at = Step(start, unknown, unknown, unknown, start, jnp.zeros_like(unknown), memory)
+    s = _State(at, unknown, jnp.int32(-1), jnp.int32(0), jnp.array(True))
     s, history = lax.while_loop(lambda carry: running(carry[0]), advance, (s, history))
     cause = jnp.where(s.steps >= steps, Cause.STEPS, Cause.STALL)
-    cause = jnp.where(s.converged(), Cause.NONE, cause)
-    cause = jnp.where(s.finite, Cause.NOISE if noisy else cause, Cause.NAN).astype(jnp.int32)
-    return Result(s.params, s.at.loss, cause == 0, s.steps.clip(0), history[1:]), cause
+    loss, cause = s.at.loss, jnp.where(s.converged(), Cause.NONE, cause)
+    if judge:
+        loss, slope = judge(s.at.params)
+        cause = jnp.where(slope <= _NOISY_SLOPE, Cause.NONE, Cause.NOISE)
+    cause = jnp.where(s.finite, cause, Cause.NAN).astype(jnp.int32)
+    return Result(s.at.params, loss, cause == 0, s.steps.clip(0), history[1:]), cause
 
 
 def without_derivatives(f: Callable[[Any], T], x: Any) -> T:
@@ -125,14 +133,18 @@ def without_derivatives(f: Callable[[Any], T], x: Any) -> T:
     return eqx.combine(lax.stop_gradient(arrays), code)(lax.stop_gradient(x))
 
 
-def as_minimum(loss: Callable[[T], Array], x: T) -> T:
-    """Return x, with the derivatives of a minimum of `loss` in the arrays that it closes over."""
-    arrays, code = eqx.partition(eqx.filter_closure_convert(jax.grad(loss), x), eqx.is_array)
+def as_minimum(loss: Callable[[T], Array], x: T, value: Array) -> tuple[T, Array]:
+    """Return the minimum x of `loss` and its `value` there, with their derivatives.
+
+    Those are in the arrays that `loss` closes over, and are traced only if they are asked for.
+    """
+    arrays, code = eqx.partition(eqx.filter_closure_convert(loss, x), eqx.is_array)
 
     def residual(x: T, arrays: Any) -> tuple[T, None]:
-        return eqx.combine(arrays, code)(x), None
+        return jax.grad(eqx.combine(arrays, code))(x), None
 
     def by_conjugate_gradients(hessian: Callable[[T], T], b: T) -> T:
         return cg(hessian, b, tol=8 * epsilon(jax.tree.leaves(b)[0]))[0]
 
-    return implicit(residual, x, (arrays,), matrix_free(by_conjugate_gradients))
+    x = implicit(residual, x, (arrays,), matrix_free(by_conjugate_gradients))
+    return x, known_value(lambda at: eqx.combine(at[1], code)(at[0]), value, (x, arrays))

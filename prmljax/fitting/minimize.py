@@ -1,6 +1,7 @@
 """Gradient descent on pytrees that hold distributions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import Batched
-from prmljax.core.convergence import Cause, Diagnosis, warn_if_unconverged
+from prmljax.core.convergence import Diagnosis, warn_if_unconverged
 from prmljax.core.density import value_of
 from prmljax.core.distribution import Distribution
 from prmljax.core.iteration import check_steps
@@ -42,7 +43,7 @@ def units_of(constrain: Constrain, raw: Raw) -> Raw:
 
 def _descend(
     loss: Callable[[Raw], Array],
-    estimate: Callable[[Raw, Array], Array] | None,
+    estimate: Callable[[Any, Array], Array] | None,
     start: Raw,
     constrain: Constrain,
     optimizer: "GradientTransformation | None",
@@ -52,26 +53,21 @@ def _descend(
     """Run `optimizer`, or L-BFGS, on the raw parameters. Return the result and its `Cause`."""
     from prmljax.fitting import optimizers
 
-    noisy = estimate is not None
-    rule = optimizers.annealed_adam(steps) if optimizer is None and noisy else optimizer
+    rule = optimizers.annealed_adam(steps) if optimizer is None and estimate else optimizer
 
     def step(raw: Raw, memory: Any, count: Array) -> descent.Step:
-        f = loss if estimate is None else lambda raw: estimate(raw, count)
         if rule is None:
-            return optimizers.apply_lbfgs(f, raw, units_of(constrain, raw), memory)
+            return optimizers.apply_lbfgs(loss, partial(units_of, constrain), memory)
+        f = loss if estimate is None else lambda raw: estimate(constrain(raw), count)
         return optimizers.apply_optimizer(rule, f, raw, units_of(constrain, raw), memory)
 
-    memory = rule.init(start) if rule else optimizers.start_lbfgs(start, units_of(constrain, start))
-    dtype = descent.loss_dtype(loss, start)
-    result, cause = descent.descend(
-        step, start, memory, dtype, steps, progress, noisy=noisy, has_line_search=rule is None
-    )
-    if noisy:
-        raw = result.value
-        slopes = jax.tree.map(jnp.multiply, jax.grad(loss)(raw), units_of(constrain, raw))
-        arrived = (cause == Cause.NOISE) & (descent.largest_entry(slopes) <= descent.NOISY_SLOPE)
-        cause = jnp.where(arrived, Cause.NONE.value, cause)
-    return result, cause
+    def on_all_rows(raw: Raw) -> tuple[Array, Array]:
+        value, gradient = jax.value_and_grad(loss)(raw)
+        return value, descent.slope_of(gradient, units_of(constrain, raw))
+
+    dtype, judge = descent.loss_dtype(loss, start), on_all_rows if estimate else None
+    memory = rule.init(start) if rule else optimizers.start_lbfgs(start, dtype)
+    return descent.descend(step, start, memory, dtype, steps, progress, judge, rule is None)
 
 
 def _minimize(
@@ -90,7 +86,6 @@ def _minimize(
         raise ValueError("there is no free parameter: each is frozen, or is not a float")
     leaves = leaves_of(init, frozen)
     phrases = probes(leaves, start, start)[0]
-    noisy = None if estimate is None else lambda raw, step: estimate(constrain(raw), step)
 
     @jit  # so that its several uses share one trace
     def raw_loss(raw: Raw) -> Array:
@@ -98,15 +93,15 @@ def _minimize(
 
     def solve(start: Raw) -> tuple[Result, tuple[Array, Array]]:
         with jax.numpy_dtype_promotion("standard"):  # which Optax relies on
-            run, cause = _descend(raw_loss, noisy, start, constrain, optimizer, steps, progress)
+            run, cause = _descend(raw_loss, estimate, start, constrain, optimizer, steps, progress)
             moves = probes(leaves, run.value, units_of(constrain, run.value))[1]
             if moves is None:
                 return run, (cause, jnp.int32(0))
             return run, probed(raw_loss, start, run.value, moves, cause)
 
     run, (cause, which) = descent.without_derivatives(solve, start)
-    value = constrain(descent.as_minimum(raw_loss, run.value))
-    result = replace(run, value=value, loss=loss(value), converged=cause == 0)
+    raw, least = descent.as_minimum(raw_loss, run.value, run.loss)
+    result = replace(run, value=constrain(raw), loss=least, converged=cause == 0)
     return result, Diagnosis(cause, which, phrases)
 
 

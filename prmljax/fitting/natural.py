@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from prmljax.core.batched import Batched
-from prmljax.core.convergence import Cause, Diagnosis, warn_if_unconverged
+from prmljax.core.convergence import Diagnosis, warn_if_unconverged
 from prmljax.core.exponential_family import ExponentialFamily, layout_of
 from prmljax.core.iteration import check_steps
 from prmljax.core.result import Result
@@ -116,15 +116,16 @@ def _step(
         rest = apply_optimizer(optimizer, lambda x: loss((families, x)), raw, units, state, found)
         sizes = jnp.maximum(sizes, jnp.array([rest.slope, rest.excess, rest.distance]))
         raw, state = rest.trial, rest.memory
-    return descent.Step(value, sizes[0], sizes[1], (moved, raw), sizes[2], (remainders, state))
+    slope, excess, distance = sizes
+    return descent.Step(params, value, slope, excess, (moved, raw), distance, (remainders, state))
 
 
-def _has_converged(problem: _Problem, params: Params, keys: Array) -> Array:
-    """Return whether the mean gradient of a random loss is 0, as far as draws at `keys` show.
+def _mean_loss_and_slope(problem: _Problem, keys: Array, params: Params) -> tuple[Array, Array]:
+    """Return the mean of a random loss at `keys`, and the part of its slope that is not noise.
 
     Each entry is allowed 4 standard errors, or more where chance alone would exceed that in some.
     """
-    draws = lax.map(partial(jax.grad(problem.loss), params), keys)
+    losses, draws = lax.map(partial(jax.value_and_grad(problem.loss), params), keys)
     errors = max(4, 1.5 * np.sqrt(2 * np.log(sum(x.size for x in jax.tree.leaves(params)))))
 
     def unexplained(x: Array) -> Array:
@@ -134,7 +135,7 @@ def _has_converged(problem: _Problem, params: Params, keys: Array) -> Array:
     by_family, by_raw = jax.tree.map(unexplained, draws)
     slopes = [way.slopes()[1] for way in map(Direction.of, params[0], by_family)]
     by_raw = jax.tree.map(jnp.multiply, by_raw, units_of(problem.constrain, params[1]))
-    return descent.largest_entry((slopes, by_raw)) <= descent.NOISY_SLOPE
+    return losses.mean(), descent.largest_entry((slopes, by_raw))
 
 
 def _flat(params: Params) -> tuple[list[Array], Raw]:
@@ -174,13 +175,14 @@ def _phrases(paths: list, start: Params) -> tuple[str, ...] | None:
     return *phrases, *probes.entry_phrases({path: x.shape for path, x in start[1].items()})
 
 
-def _with_derivatives(problem: _Problem, given: list, found: Params, keys: Any) -> Params:
-    """Return `found`, with the derivatives of a minimum, also in the fixed fields of `given`."""
-    pairs = zip(given, found[0], strict=True)
+def _with_derivatives(problem: _Problem, given: list, run: Result, keys: Any) -> tuple[Any, Array]:
+    """Return the run's value and loss as a minimum's, with derivatives in the fields of `given`."""
+    pairs = zip(given, run.value[0], strict=True)
     origins = [replace(d, loc=end.loc) if natural_step.has_location(d) else d for d, end in pairs]
-    flat = descent.as_minimum(lambda x: problem.mean_loss(_unflat(origins, x), keys), _flat(found))
-    rebuilt: Any = _unflat(origins, flat)
-    return known_value(lambda params: params, found, rebuilt)  # type: ignore[return-value]
+    flat, loss = descent.as_minimum(
+        lambda x: problem.mean_loss(_unflat(origins, x), keys), _flat(run.value), run.loss
+    )
+    return known_value(lambda at: _unflat(*at), run.value, (origins, flat)), loss
 
 
 @eqx.filter_jit
@@ -205,8 +207,8 @@ def _natural_descent(
     # Under `jit`, the several uses of the loss share one trace.
     problem = _Problem(jit(lambda params, *key: loss(build(params), *key)), constrain)
     start = [with_local_params(d, local_params(d)) for d in given], raw  # stored as a step stores
-    walk, judge = (None, None) if key is None else jax.random.split(key)
-    keys = None if judge is None else jax.random.split(judge, _DRAWS)
+    walk, last = (None, None) if key is None else jax.random.split(key)
+    keys = None if last is None else jax.random.split(last, _DRAWS)
     phrases = _phrases(paths, start) if key is None else None
 
     def step(params: Params, memory: tuple, count: Array) -> descent.Step:
@@ -221,17 +223,14 @@ def _natural_descent(
         memory = remainders, optimizer.init(start[1]) if raw else None
         with jax.numpy_dtype_promotion("standard"):  # which Optax relies on
             dtype = descent.loss_dtype(partial(problem.mean_loss, keys=keys), start)
-            noisy = keys is not None
-            run, cause = descent.descend(step, start, memory, dtype, steps, progress, noisy=noisy)
-            if keys is not None:
-                arrived = (cause == Cause.NOISE) & _has_converged(problem, run.value, keys)
-                cause = jnp.where(arrived, Cause.NONE.value, cause)
+            judge = None if keys is None else partial(_mean_loss_and_slope, problem, keys)
+            run, cause = descent.descend(step, start, memory, dtype, steps, progress, judge)
             return run, _probed(problem, start, run.value, cause) if phrases else (cause, 0 * cause)
 
     run, (cause, which) = descent.without_derivatives(solve, start)
-    found = _with_derivatives(problem, given, run.value, keys)
-    run = replace(run, value=build(found), loss=problem.mean_loss(found, keys))
-    return replace(run, converged=cause == 0), Diagnosis(cause, which, phrases or ("",))
+    found, least = _with_derivatives(problem, given, run, keys)
+    result = replace(run, value=build(found), loss=least, converged=cause == 0)
+    return result, Diagnosis(cause, which, phrases or ("",))
 
 
 def _check_init(init: Any, optimizer: Any) -> None:

@@ -24,13 +24,22 @@ X = RNG.gamma(3, 0.5, 500).astype(np.float32)
 
 @each(FAMILIES)
 def test_any_raw_value_gives_a_valid_distribution(case):
+    @jax.jit
+    def rebuilt(d, kept, steps):
+        raw, constrain = pj.unconstrain(d)
+        new = constrain(jax.tree.map(lambda x, step: kept * x + step, raw, steps))
+        return new, new._valid()
+
     d = case.make()
-    raw, constrain = pj.unconstrain(d)
+    raw = jax.eval_shape(lambda d: pj.unconstrain(d)[0], d)
     assert not any("total_count" in path for path in raw)
-    chex.assert_trees_all_close(constrain(raw), d, rtol=2e-6, atol=1e-7)
-    build = jax.jit(lambda raw: constrain(raw)._valid())
+
+    def noise(size):
+        return {path: RNG.normal(0, size, x.shape).astype(x.dtype) for path, x in raw.items()}
+
+    chex.assert_trees_all_close(rebuilt(d, 1, noise(0))[0], d, rtol=2e-6, atol=1e-7)
     for size in 1, 1e4:
-        assert build(jax.tree.map(lambda x, s=size: s * RNG.normal(size=x.shape), raw)).all()
+        assert np.asarray(rebuilt(d, 0, noise(size))[1]).all()
 
 
 @pytest.mark.parametrize(
@@ -45,12 +54,15 @@ def test_any_raw_value_gives_a_valid_distribution(case):
     ],
 )
 def test_the_log_determinant_is_that_of_the_jacobian(make, free):
-    raw, constrain = pj.unconstrain(make())
-    flat, unravel = jax.flatten_util.ravel_pytree(raw)
-    jacobian = jax.jit(jax.jacfwd(lambda x: jnp.hstack(free(constrain(unravel(x))))))(flat)
-    np.testing.assert_allclose(
-        constrain.log_det_jacobian(raw), np.linalg.slogdet(jacobian)[1], 1e-5
-    )
+    @jax.jit
+    def both(d):
+        raw, constrain = pj.unconstrain(d)
+        flat, unravel = jax.flatten_util.ravel_pytree(raw)
+        jacobian = jax.jacfwd(lambda x: jnp.hstack(free(constrain(unravel(x)))))(flat)
+        return constrain.log_det_jacobian(raw), jacobian
+
+    found, jacobian = both(make())
+    np.testing.assert_allclose(found, np.linalg.slogdet(jacobian)[1], 1e-5)
 
 
 def test_parameters_on_an_edge_have_finite_raw_values():

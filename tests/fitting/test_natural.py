@@ -21,20 +21,22 @@ pytestmark = pytest.mark.logic
 
 @jit
 def natural_gradient_of_kl(d, target):
-    """That of KL(d, target) is η − η of the target, exactly."""
-    return Direction.of(d, jax.grad(lambda d: pj.kl_divergence(d, target).sum())(d)).natural
+    """Return it, and both η: that of KL(d, target) is exactly their difference."""
+    gradient = jax.grad(lambda d: pj.kl_divergence(d, target).sum())(d)
+    return Direction.of(d, gradient).natural, local_params(d), local_params(target)
+
+
+@jax.jit
+def with_a_target(d):
+    eta = local_params(d)
+    return d.with_natural_params(eta), d.with_natural_params([1.25 * x for x in eta])
 
 
 @each(FAMILIES, lambda case: issubclass(case.kind, pj.ExponentialFamily))
 def test_every_family_has_the_natural_gradient_of_a_kl_divergence(case):
-    @jax.jit
-    def both(d):
-        d = d.with_natural_params(local_params(d))
-        target = d.with_natural_params([1.25 * x for x in d.natural_params])
-        return natural_gradient_of_kl(d, target), d.natural_params
-
-    for found, eta in zip(*both(case.make()), strict=True):
-        np.testing.assert_allclose(found, -0.25 * eta, 2e-4, 2e-5)
+    found, etas, _ = jax.device_get(natural_gradient_of_kl(*with_a_target(case.make())))
+    for got, eta in zip(found, etas, strict=True):
+        np.testing.assert_allclose(got, -0.25 * eta, 2e-4, 2e-5)
 
 
 SHARP = {  # η is linear in these parameters, so the float64 reference is their difference
@@ -49,12 +51,11 @@ SHARP = {  # η is linear in these parameters, so the float64 reference is their
 }
 
 
-@pytest.mark.parametrize("make", SHARP.values(), ids=SHARP)
-def test_shapes_that_float32_loses_in_the_mean_parameters(make):
-    d, target = make(1.0), make(1.5)
-    found = natural_gradient_of_kl(d, target)
-    for got, own, other in zip(found, local_params(d), local_params(target), strict=True):
-        np.testing.assert_allclose(got, np.asarray(own, float) - np.asarray(other), 2e-3, 1e-6)
+@each(FAMILIES, lambda case: case.name in SHARP)
+def test_shapes_that_float32_loses_in_the_mean_parameters(case):
+    pair = (SHARP[case.name](t).broadcast_to(3) for t in (1.0, 1.5))
+    for got, own, other in zip(*jax.device_get(natural_gradient_of_kl(*pair)), strict=True):
+        np.testing.assert_allclose(got, own.astype(float) - other, 2e-3, 1e-6)
 
 
 def test_the_natural_gradient_of_a_kl_divergence_points_at_the_target():
@@ -64,7 +65,8 @@ def test_the_natural_gradient_of_a_kl_divergence_points_at_the_target():
         half = pj.natural_gradient(
             lambda d: pj.kl_divergence(d, target), start, learning_rate=0.5, steps=1
         )
-    middle = jax.tree.map(lambda a, b: (a + b) / 2, start.natural_params, target.natural_params)
+    ends = jax.device_get((start.natural_params, target.natural_params))
+    middle = jax.tree.map(lambda a, b: (a + b) / 2, *ends)
     chex.assert_trees_all_close(half.value.natural_params, middle, atol=1e-5)
     with pytest.warns(UserWarning, match="step 1 gave NaN"):
         wild = pj.natural_gradient(

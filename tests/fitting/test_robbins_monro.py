@@ -32,6 +32,7 @@ def test_a_quantile_with_polyak_averaging():
     assert averaged.loss < 0.01
 
 
+@pytest.mark.logic
 def test_a_nonlinear_root_of_a_pytree_from_keys():
     def observe(theta, key):
         noise = jax.random.normal(key, (2,))
@@ -52,6 +53,7 @@ def test_late_small_steps_are_not_rounded_away(dtype):
     np.testing.assert_allclose(result.value, 100.5, rtol=2e-7)
 
 
+@pytest.mark.logic
 @pytest.mark.filterwarnings("ignore:robbins_monro. step 3 gave NaN")
 def test_a_nan_ends_at_the_last_good_value():
     result = pj.robbins_monro(lambda m, x: m - x, 0, [1, 3, np.nan, 5], lambda n: 1 / n)
@@ -59,6 +61,7 @@ def test_a_nan_ends_at_the_last_good_value():
     np.testing.assert_array_equal(result.history, [1, 2, np.nan, np.nan])
 
 
+@pytest.mark.logic
 def test_it_maps_and_differentiates():
     def mean(xs):
         return pj.robbins_monro(lambda m, x: m - x, 0, xs, pj.PowerSchedule(1)).value
@@ -66,6 +69,7 @@ def test_it_maps_and_differentiates():
     np.testing.assert_allclose(jax.vmap(jax.grad(mean))(X[:12].reshape(3, 4)), 0.25, rtol=1e-6)
 
 
+@pytest.mark.logic
 @pytest.mark.parametrize(("power", "failure"), [(0, "α → 0"), (0.5, "Σα² < ∞"), (1.1, "Σα = ∞")])
 def test_a_schedule_names_the_condition_that_fails(power, failure):
     with pytest.raises(ValueError, match=f"{failure} fails"):

@@ -62,7 +62,7 @@ def fixed_point(update: Callable[[T, Any], T], point: T, params: Any) -> T:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def known_value(f: Callable[[Any], Array], value: Array, at: Any) -> Array:
+def known_value(f: Callable[[Any], T], value: T, at: Any) -> T:
     """Return `value`, which is known to equal `f(at)`, with the derivatives of `f`.
 
     A solver has its final loss already, so this saves compiling `f` again unless it is needed.

@@ -41,7 +41,7 @@ class MeanLoss(NamedTuple):
     gap: Any = None
     """About how far the loss can still fall, which `with_gap` fills in."""
 
-    def step(self, damping: Array | float) -> Array:
+    def step(self, damping: Array) -> Array:
         """Return Marquardt's step, which is NaN unless the damped Hessian is positive definite."""
         # The damping of each parameter scales with its own curvature, so units do not matter. The
         # spread stands in where there is no curvature, as on an exponential tail.
@@ -49,14 +49,15 @@ class MeanLoss(NamedTuple):
         metric = jnp.sqrt(abs(diagonal(self.hessian)) + metric)
         metric = jnp.where(metric == 0, 1, metric)
         scaled = self.hessian / metric[..., None] / metric[..., None, :]
-        scaled += trailing(jnp.asarray(damping, scaled.dtype), 2) * identity_like(scaled)
+        scaled += trailing(damping, 2) * identity_like(scaled)
         return -solve_gram(cholesky(scaled), self.gradient / metric) / metric
 
     def with_gap(self) -> "MeanLoss":
         """Estimate `gap` by Newton's decrement, or at a kink by the score."""
-        decrement = -(self.step(0.0) * self.gradient).sum(-1) / 2
+        full, damped = self.step(trailing(jnp.array([0, 0.25], self.loss.dtype), self.loss.ndim))
+        decrement = -(full * self.gradient).sum(-1) / 2
         score = (share(self.gradient, self.spread) ** 2).sum(-1) / 2
-        score = jnp.where(jnp.isfinite(self.step(0.25)).all(-1), score, jnp.inf)
+        score = jnp.where(jnp.isfinite(damped).all(-1), score, jnp.inf)
         return self._replace(gap=jnp.where(jnp.isfinite(decrement), decrement, score))
 
     def with_penalty(self, penalty: Array, offset: Array) -> "MeanLoss":
@@ -158,11 +159,8 @@ def minimize_mean(
 
         return _damped_newton(penalised, *last, _GRADUAL), None
 
-    if penalty is None:
-        x, at = _damped_newton(lambda x: evaluate(x, *fixed).with_gap(), start, like, _GRADUAL)
-    else:
-        penalties = jnp.asarray([penalty, 0 * penalty], start.dtype)
-        x, at = lax.scan(search, (start, like), penalties)[0]
+    penalties = [0] if penalty is None else [penalty, 0 * penalty]
+    x, at = lax.scan(search, (start, like), jnp.asarray(penalties, start.dtype))[0]
     return implicit(lambda x, *params: evaluate(x, *params)[1:3], x, params, by_cholesky), at
 
 
