@@ -18,9 +18,9 @@ from prmljax.kernels.blocks import map_blocks
 from prmljax.nonparametric.neighbors import Neighbors, for_queries
 from prmljax.nonparametric.padding import on_own_points
 from prmljax.nonparametric.points import static_count
+from prmljax.nonparametric.search import Counts, k_nearest
 from prmljax.numerics.elementary import log, mask_invalid
 from prmljax.numerics.reductions.indexing import take
-from prmljax.numerics.reductions.neighbors import Counts, k_nearest
 from prmljax.numerics.reductions.summation import group_sizes
 
 _MAX_CLASSES = 2**24

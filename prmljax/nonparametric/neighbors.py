@@ -20,8 +20,8 @@ from prmljax.nonparametric.estimate import Estimate
 from prmljax.nonparametric.kernels import log_ball_volume
 from prmljax.nonparametric.padding import on_queries
 from prmljax.nonparametric.points import read_points, static_count
+from prmljax.nonparametric.search import Counts, k_nearest
 from prmljax.numerics.elementary import log, mask_invalid, nan_unless
-from prmljax.numerics.reductions.neighbors import Counts, k_nearest
 
 T = TypeVar("T")
 

@@ -7,8 +7,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.kernels.padding import Padding
-from prmljax.numerics.reductions.kd_tree import candidates
-from prmljax.numerics.reductions.neighbors import Counts
+from prmljax.nonparametric.search import Counts, candidates
 
 T = TypeVar("T")
 

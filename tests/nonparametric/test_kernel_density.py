@@ -220,12 +220,13 @@ def test_a_grid_skips_rows_of_no_weight_and_has_the_derivatives_of_the_density()
     data[0], weights[:2] = np.nan, 0
     heights = stats.norm.pdf(np.nan_to_num(data, nan=99).astype(float), 0, 0.5)
     shares, z = weights / weights.sum(dtype=float), np.nan_to_num(data) / 0.5
+    by_weight = np.where(np.isnan(data), 0, heights - heights @ shares)
     for scale in 1, 1e-30, 1e30:
-        value, slopes = middle(data, 0.5, weights * np.float32(scale))
+        value, slopes = jax.device_get(middle(data, 0.5, weights * np.float32(scale)))
         assert_allclose(value, heights @ shares, rtol=2e-6)
         assert_allclose(slopes[0], -heights * shares * z / 0.5, atol=1e-4)
         assert_allclose(slopes[1], (heights * shares) @ (z * z - 1) / 0.5, rtol=1e-4)
-        assert_allclose(slopes[2] * weights.sum() * scale, heights - heights @ shares, atol=1e-5)
+        assert_allclose(slopes[2] * weights.sum() * scale, by_weight, atol=1e-5)
     for bad in (data, 0.5, WEIGHTS), (LINE, -0.5, WEIGHTS), (LINE, 0.5, WEIGHTS - 0.3):
         value, slopes = middle(*bad)
         assert np.isnan([value, slopes[1]]).all()

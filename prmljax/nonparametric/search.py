@@ -4,6 +4,8 @@ Points are taken in groups of consecutive rows. The k nearest points lie in the 
 best members are nearest, so only those groups are ranked in full, by direct differences. A
 matrix product finds the groups quickly, but |x|² − 2 q·x + |q|² cancels. Its choice stands only
 where a bound on its rounding proves it, and otherwise direct differences choose the groups too.
+
+For concrete points in a few dimensions, a k-d tree gives the `candidates` to rank instead.
 """
 
 import math
@@ -11,19 +13,22 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from prmljax.kernels import broadcasting
 from prmljax.kernels.blocks import map_blocks
+from prmljax.nonparametric.tiles import ALIGNMENT, UNROLLED, Tiles, map_tiles, over_features
 from prmljax.numerics.elementary import epsilon, share, sqrt
 from prmljax.numerics.linalg.matrices import square_norm
 from prmljax.numerics.reductions.indexing import take
-from prmljax.numerics.reductions.tiles import ALIGNMENT, UNROLLED, Tiles, map_tiles, over_features
+from prmljax.numerics.solvers.fixed_point import known_value
 
 _FOR_A_PRODUCT = 5, 1024, 16  # the fewest features, points and queries that repay it
 _FOLDED = 64  # a CPU adds up to this many features sooner in one kernel than by a reduction
+_TREE_FEATURES = 6  # the most for which a tree is quick
+_TREE_POINTS, _TREE_QUERIES = 2048, 256  # with fewer, comparing every pair is as quick
+_LEAST_DISTANCE = 1e-140  # whose square is a normal float64
 
 
 class Counts(NamedTuple):
@@ -205,6 +210,30 @@ def _search(data: Array, queries: Array, k: int, counts: Counts) -> tuple[Array,
     return map_tiles(nearest, queries, points, held, counts.queries, search=True)
 
 
+def candidates(data: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray | None:
+    """Return rising indices, (M, more than k), that hold each query's k nearest points.
+
+    They do so however near ties are rounded. The result is None if a tree would not be quicker, or
+    if too many points tie with some query's k-th.
+    """
+    (count, dim), widths = data.shape, (k + 2, 4 * k + 24)
+    if dim > _TREE_FEATURES or count < max(_TREE_POINTS, 16 * k) or len(queries) < _TREE_QUERIES:
+        return None
+    if not np.isfinite(data).all():
+        return None
+    from scipy.spatial import KDTree  # whose import takes a third of a second
+
+    tree = KDTree(data, leafsize=32, balanced_tree=False, compact_nodes=False)
+    queries = np.where(np.isfinite(queries), queries, 0)  # a bad one's result is masked anyway
+    margin = 1 + (dim + 4) * float(np.finfo(data.dtype).eps)
+    for width in widths:
+        distances, indices = tree.query(queries, width, workers=-1)
+        last, kth = distances[:, -1], distances[:, k - 1]
+        if ((last > np.maximum(margin * kth, _LEAST_DISTANCE)) & (last < np.inf)).all():
+            return np.sort(indices.astype(np.int32))
+    return None
+
+
 def _rank_candidates(data: Array, queries: Array, k: int, candidates: Array) -> tuple[Array, Array]:
     """Return the distances and the indices of each query's k nearest among its `candidates`."""
     points = take(data, candidates)
@@ -215,7 +244,7 @@ def _rank_candidates(data: Array, queries: Array, k: int, candidates: Array) -> 
 
 
 def _distances(data: Array, queries: Array, indices: Array) -> Array:
-    """Return the distances to the points at `indices`, in a form that can be differentiated."""
+    """Return the distances to the points at `indices`, in a form whose derivative is 0 at 0."""
 
     def block(at: tuple[Array, Array]) -> Array:
         offsets = at[0][:, None] - take(data, at[1])
@@ -223,19 +252,6 @@ def _distances(data: Array, queries: Array, indices: Array) -> Array:
         return unit * sqrt(square_norm(share(offsets, unit[..., None])))
 
     return map_blocks(block, (queries, indices), indices.shape[1] * data.shape[1])
-
-
-@jax.custom_jvp
-def _with_derivatives(data: Array, queries: Array, indices: Array, distances: Array) -> Array:
-    """Return the `distances` that were ranked, with derivatives, which are 0 at a distance of 0."""
-    return distances
-
-
-@_with_derivatives.defjvp
-@broadcasting
-def _with_derivatives_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    change = jax.jvp(partial(_distances, indices=primals[2]), primals[:2], tangents[:2])[1]
-    return _with_derivatives(*primals), change
 
 
 def k_nearest(data: Array, queries: Array, k: int, counts: Counts) -> tuple[Array, Array]:
@@ -248,4 +264,4 @@ def k_nearest(data: Array, queries: Array, k: int, counts: Counts) -> tuple[Arra
         distances, indices = _search(*fixed, k, counts)
     else:
         distances, indices = _rank_candidates(*fixed, k, counts.candidates)
-    return _with_derivatives(data, queries, indices, distances), indices
+    return known_value(lambda at: _distances(*at), distances, (data, queries, indices)), indices

@@ -17,6 +17,7 @@ from jax import Array, lax
 from prmljax.kernels.blocks import unless_padding
 from prmljax.kernels.padding import floor_power
 from prmljax.kernels.platforms import CPU, Strategy, per_platform
+from prmljax.numerics.solvers.fixed_point import known_value
 
 ALIGNMENT = 256
 """Where there are several blocks of points, their length is a multiple of this."""
@@ -134,17 +135,6 @@ def _for_a_gpu(
     return Tiles.of(points, max(pairs // chunk, 1), None, strategy), chunk
 
 
-@jax.custom_jvp
-def _with_derivative_of(value: Any, same: Any) -> Any:
-    """Return `value` with the derivative of `same`, which is computed only for a derivative."""
-    return value
-
-
-@_with_derivative_of.defjvp
-def _with_derivative_of_jvp(primals: tuple, tangents: tuple) -> tuple:
-    return _with_derivative_of(*primals), tangents[1]
-
-
 def map_tiles(
     f: Callable[[Tiles, Any], Any],
     queries: Any,
@@ -183,7 +173,8 @@ def map_tiles(
         stored = over(f, max(strategy.block, least))
         if fused is None or count * _length(points) <= strategy.block:
             return stored
-        return _with_derivative_of(lax.stop_gradient(over(fused, strategy.fused_pairs)), stored)
+        value = lax.stop_gradient(over(fused, strategy.fused_pairs))
+        return known_value(lambda same: same, value, stored)
 
     return per_platform(run, small=count * _length(points) <= CPU.block)
 
