@@ -75,7 +75,29 @@ def test_a_narrow_component_has_not_collapsed(dtype):
     for components, rows in starts:
         frozen = ["components.df"] * isinstance(components, pj.StudentT)
         d = pj.em(pj.Mixture([0.5, 0.5], components), rows, frozen=frozen).value
-        np.testing.assert_allclose(np.min(d.components.std), 0.000998, rtol=1e-3)
+        np.testing.assert_allclose(np.asarray(d.components.std).min(), 0.000998, rtol=1e-3)
+
+
+@pytest.mark.parametrize("start", [1e-2, 10])
+def test_a_t_collapses_onto_ties_and_not_onto_rows_far_narrower_than_its_start(start):
+    def scale(narrow):
+        components = pj.StudentT(np.inf, [narrow.mean() + start, 1e4], [start, 1e3])
+        x = np.r_[narrow, 1e4 + 1e3 * Q]
+        found = pj.em(pj.Mixture([0.5, 0.5], components), x, frozen=["components.df"]).value
+        return np.asarray(found.components.scale)[0]
+
+    for width in 1e-4, 1e-9:
+        np.testing.assert_allclose(scale(width * Q), width * Q.std(), rtol=1e-5)
+    for tie in 0, 0.7:
+        with pytest.warns(UserWarning, match="component 0 of the mixture has collapsed"):
+            assert 0 < scale(tie + 0 * Q) < 0.1
+
+
+def test_a_t_collapses_onto_a_line():
+    x = np.r_[np.c_[Q, 0.3 * Q + 1], 50 + np.random.default_rng(0).normal(size=(300, 2))]
+    components = pj.MultivariateStudentT(np.inf, [[0, 0], [50, 50]], scale_tril=np.eye(2))
+    with pytest.warns(UserWarning, match="component 0 of the mixture has collapsed"):
+        pj.em(pj.Mixture([0.5, 0.5], components), x, frozen=["components.df"])
 
 
 def test_restarts_part_narrow_clusters_beside_a_wide_one():
@@ -84,7 +106,7 @@ def test_restarts_part_narrow_clusters_beside_a_wide_one():
     np.testing.assert_allclose(np.sort(d.components.scale), [0.3, 1, 7], rtol=0.2)
     x = np.r_[1e-3 * Q, 1e4 + 1e3 * Q, 2e4 + 1e3 * Q]
     d = pj.Mixture.fit(x, family=pj.Normal, num_components=3, key=KEY)
-    np.testing.assert_allclose(np.min(d.components.scale), 0.000998, rtol=1e-3)
+    np.testing.assert_allclose(np.asarray(d.components.scale).min(), 0.000998, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("loc", "scale"), [(1e6, 0.08), (1.7e9, 200)])

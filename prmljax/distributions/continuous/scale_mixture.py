@@ -20,6 +20,7 @@ from prmljax.data.inputs import Frozen
 from prmljax.data.rows import Rows
 from prmljax.numerics.elementary import (
     LOG_2PI,
+    any_in_batch,
     divide,
     epsilon,
     log,
@@ -202,6 +203,17 @@ def _score(at: _Point, rows: Rows, given: Parameters, frozen: Frozen) -> Array:
     return jnp.where(regular, level, -jnp.inf)
 
 
+def _has_no_spread(d: Parameters, rows: Rows, rounding: Array) -> Array:
+    """Return, for each coordinate, whether most rows lie on the location, or they are collinear."""
+
+    def term(x: Array, loc: Array, rounding: Array) -> tuple[Array]:
+        return ((abs(_vector(rows, x) - loc) <= rounding).astype(loc.dtype),)
+
+    (tied,) = means(rows, term, d.loc, rounding)[1]
+    full_rank = matrices.has_full_rank(divide(d.factor, matrices.diagonal(d.factor)[..., None]))
+    return (tied > 0.5) | ~full_rank[..., None]
+
+
 def _start_of(stage: _Stage, first: _Point, axis: Array, frozen: Frozen) -> _Point:
     """Return `first`, moved along `axis` to the stage's side, narrowed, and with the stage's ξ."""
     loc = first.loc + stage.side * axis * float("loc" not in frozen)
@@ -296,7 +308,10 @@ class ScaleMixture(Distribution):
         pivots, old = matrices.diagonal(new.factor), matrices.diagonal(given.factor)
         least, held = collapse_bounds(floor, new.loc, old)
         # A step shrinks the scale by a bounded factor, so one that is held is only seen to fall.
-        lift = jnp.where((pivots < least) | ((old <= held) & (pivots < old / 16)), held - pivots, 0)
+        falls = (old <= held) & (pivots < old / 16)
+        check = partial(_has_no_spread, *lax.stop_gradient((new, rows)), 16 * least)
+        falls &= lax.cond(any_in_batch(falls), check, lambda: falls)
+        lift = jnp.where((pivots < least) | falls, held - pivots, 0)
         factor = new.factor + lift[..., None] * matrices.identity_like(new.factor)
         collapsed = (lift > 0).any(-1) & (not _holds_scale(frozen))
         return self._from_vector(new._replace(factor=factor)), collapsed
