@@ -37,7 +37,8 @@ class Weighted(NamedTuple):
         weights = np.ones(rows, dtype) if weights is None else weights
         if place is None:
             return cls(tuple(cast(x, dtype) for x in table.columns), weights)
-        length = padded_size(rows, table.width, cheap or 0)
+        fewest = min((cheap or 0) // table.width, 256)  # fewer would save no time
+        length = padded_size(max(rows, fewest), table.width, cheap or 0)
         whole = (cast(x, dtype) if length == rows else x for x in table.columns)  # or `cut` copies
         columns = tuple(place.cut(x, 0, rows, (length,), dtype) for x in whole)
         weights = place.padded(weights, (rows,), length, "zeros")

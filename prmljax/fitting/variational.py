@@ -18,7 +18,7 @@ from prmljax.data.statistics import Statistics
 from prmljax.data.weighted import Weighted
 from prmljax.kernels import jit, solver
 from prmljax.mixtures.components import square_hellinger
-from prmljax.mixtures.seeding import Seeds, best_start, find_seeds
+from prmljax.mixtures.seeding import Seeds, best_run, find_seeds
 from prmljax.numerics.elementary import epsilon, mask_invalid, share, tree_where
 from prmljax.numerics.linalg.matrices import outer
 from prmljax.numerics.reductions.sharding import Split
@@ -165,10 +165,11 @@ def _prepared(unfitted: Components, rows: Weighted) -> tuple[Weighted, Array]:
 def _best_of_starts(
     unfitted: Components, rows: Weighted, seeds: Seeds, steps: int, tol: Array
 ) -> tuple[Result, Array]:
-    fixed = lax.stop_gradient((unfitted, rows))
-
-    size = len(unfitted.concentration)
-    result = best_start(lambda first: _ascend(*fixed, first, steps, tol), seeds, size)
+    fixed, size = lax.stop_gradient((unfitted, rows)), len(unfitted.concentration)
+    result = best_run(
+        lambda start: _ascend(*fixed, seeds.responsibilities(start, size), steps, tol),
+        len(seeds.centres),
+    )
     stats = fixed_point(_step, result.value, (unfitted, rows))
     found = unfitted.holding(mask_invalid(jnp.isfinite(result.loss), stats))
     loss = known_value(_loss, result.loss, (found, rows))

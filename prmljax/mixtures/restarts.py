@@ -24,7 +24,7 @@ from prmljax.mixtures.checks import Flaws, check_result, read_data
 from prmljax.mixtures.components import Data, unwrap
 from prmljax.mixtures.density import FiniteMixture
 from prmljax.mixtures.em import finish_em, run_em
-from prmljax.mixtures.seeding import Seeds, best_start, find_seeds
+from prmljax.mixtures.seeding import Seeds, best_run, find_seeds
 from prmljax.numerics.elementary import share
 
 
@@ -115,10 +115,11 @@ def _best_of_starts(
 ) -> tuple[Result, Flaws]:
     start, fixed = lax.stop_gradient((template, data))
 
-    def run(first: Array) -> Result:
+    def run(number: Array) -> Result:
+        first = seeds.responsibilities(number, len(start.weights))
         return replace(run_em(start, first, fixed, frozen, steps, tol, False), history=None)
 
-    best = best_start(run, seeds, len(start.weights), lambda value: value[1].collapsed.any())
+    best = best_run(run, len(seeds.centres), lambda value: value[1].collapsed.any())
     return finish_em(best, template, data, frozen)
 
 

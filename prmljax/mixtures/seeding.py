@@ -1,9 +1,10 @@
 """Starts for EM, by k-means from greedy k-means++ seeds (Arthur and Vassilvitskii 2007).
 
-`find_seeds` places the centres of every start, and `best_start` runs a method from each in turn.
+`find_seeds` places the centres of every start, and `best_run` runs a method from each in turn.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -54,22 +55,30 @@ def _square_distances(x: Array, centres: Array) -> Array:
     return ((x[:, None] - centres) ** 2).sum(-1).clip(max=1e30)
 
 
-def _k_means(key: Array, x: Array, weights: Array, count: Array, capacity: int) -> tuple:
-    """Return (capacity, D) centres, and each row's square distance from the first `count`."""
-    tries = jnp.arange(2 + int(np.log(capacity)), dtype=jnp.int32)
-    allowed = tries < 2 + jnp.log(count.astype(x.dtype)).astype(jnp.int32)
-    used, keys = jnp.arange(capacity, dtype=jnp.int32) < count, jax.random.split(key, capacity)
+def _drawn_rows(weights: Array, uniforms: Array, method: str = "scan") -> Array:
+    """Return a row for each of the uniform numbers, in proportion to the weights."""
+    totals = jnp.cumsum(weights)
+    return jnp.searchsorted(totals, totals[-1] * (1 - uniforms), method=method)
+
+
+def _k_means(uniforms: Array, x: Array, weights: Array, count: Array) -> tuple:
+    """Return (capacity, D) centres, and each row's square distance from the first `count`.
+
+    `uniforms` is (capacity, tries), and picks the candidates for each seed.
+    """
+    slots, tries = (jnp.arange(n, dtype=jnp.int32) for n in uniforms.shape)
+    allowed, capacity = tries < 2 + jnp.log(count.astype(x.dtype)).astype(jnp.int32), len(slots)
 
     def add_seed(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         nearest, centres = state
         odds = weights * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-30)
-        candidates = x[jax.random.choice(keys[k], len(x), tries.shape, p=odds / odds.sum())]
+        candidates = x[_drawn_rows(odds / odds.sum(), uniforms[k], "compare_all")]
         after = jnp.minimum(nearest[:, None], _square_distances(x, candidates))
         best = jnp.where(allowed, (weights[:, None] * after).sum(0), jnp.inf).argmin()
         return after[:, best], centres.at[k].set(candidates[best])
 
     def distances(centres: Array) -> Array:
-        return jnp.where(used, _square_distances(x, centres), jnp.inf)
+        return jnp.where(slots < count, _square_distances(x, centres), jnp.inf)
 
     def lloyd_step(_: int, centres: Array) -> Array:
         members = jax.nn.one_hot(distances(centres).argmin(1), capacity, dtype=x.dtype).T
@@ -114,16 +123,25 @@ class Seeds(NamedTuple):
         return map_rows(_soft_assignments, _warp(self.x, start), centres, self.variances[start])
 
 
-@jit(static_argnames=("features", "restarts", "capacity"))
+@jit(static_argnums=(1, 2, 3, 4))
+def _uniforms(key: Array, restarts: int, rows: int, capacity: int, dtype: Any) -> tuple:
+    """Return the random numbers of each start: for its sample of rows, and for `_k_means`.
+
+    They take as long to compile as the rest of the seeding, so data of any shape share them.
+    """
+
+    def of_start(key: Array) -> tuple[Array, Array]:
+        sample_key, seed_key = jax.random.split(key)
+        tries = partial(jax.random.uniform, shape=(2 + int(np.log(capacity)),), dtype=dtype)
+        for_seeds = jax.vmap(tries)(jax.random.split(seed_key, capacity))
+        return jax.random.uniform(sample_key, (rows,), dtype), for_seeds
+
+    return jax.vmap(of_start)(jax.random.split(key, restarts))
+
+
+@jit(static_argnames="features")
 def _seeds(
-    x: Any,
-    weights: Array,
-    count: Array | None,
-    key: Array,
-    components: int,
-    features: Callable[[Any], Any] | None,
-    restarts: int,
-    capacity: int,
+    x: Any, weights: Array, count: Array | None, uniforms: tuple, components: Any, features: Any
 ) -> Seeds:
     parts, weights = lax.stop_gradient(((features or jax.tree.leaves)(x), weights))
     x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], 1)
@@ -131,19 +149,17 @@ def _seeds(
     # Equal weights become ones, so that their running sums are exact.
     x, weights = (x - centre) / scale, replicated(weights / weights.max())
 
-    def start(at: tuple[Array, Array]) -> tuple[Array, Array]:
-        (sample_key, seed_key), number = jax.random.split(at[0]), at[1]
-        if len(x) > _SAMPLE:
-            sample = take_rows(x, jax.random.choice(sample_key, len(x), (_SAMPLE,), p=weights))
+    def start(at: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        number, for_sample, for_seeds = at
+        if len(for_sample):
+            sample = take_rows(x, _drawn_rows(weights, for_sample))
             shares = jnp.full(_SAMPLE, 1 / _SAMPLE, x.dtype)
         else:
             sample, shares = replicated(x), weights / weights.sum()
-        wanted = jnp.asarray(components, jnp.int32)
-        centres, squares = _k_means(seed_key, _warp(sample, number), shares, wanted, capacity)
+        centres, squares = _k_means(for_seeds, _warp(sample, number), shares, components)
         return centres, (shares * squares).sum() / x.shape[1] + 1e-6
 
-    numbers = jnp.arange(restarts, dtype=jnp.int32)
-    return Seeds(x, *lax.map(start, (jax.random.split(key, restarts), numbers)))
+    return Seeds(x, *lax.map(start, (jnp.arange(len(uniforms[0]), dtype=jnp.int32), *uniforms)))
 
 
 def find_seeds(
@@ -167,25 +183,13 @@ def find_seeds(
         features: Takes `x` to the arrays of (N, ...) in which to measure distances, if not `x`.
     """
     capacity = max(8, 1 << (int(components) - 1).bit_length())
-    return _seeds(x, weights, count, key, int(components), features, int(restarts), capacity)
-
-
-def best_start(
-    run: Callable[[Array], Result],
-    seeds: Seeds,
-    components: int,
-    collapsed: Callable[[Any], Array] | None = None,
-) -> Result:
-    """Return the `best_run` of `run(responsibilities)`, among the starts of the seeds."""
-
-    def run_start(start: Array) -> Result:
-        return run(seeds.responsibilities(start, components))
-
-    return best_run(run_start, len(seeds.centres), collapsed)
+    sampled = _SAMPLE if len(weights) > _SAMPLE else 0
+    uniforms = _uniforms(key, int(restarts), sampled, capacity, weights.dtype)
+    return _seeds(x, weights, count, uniforms, np.int32(components), features)
 
 
 def best_run(
-    run: Callable[[Array], Result], starts: int, collapsed: Callable[[Any], Array] | None
+    run: Callable[[Array], Result], starts: int, collapsed: Callable[[Any], Array] | None = None
 ) -> Result:
     """Return the `run(start)` of least loss, for `start` from 0 to `starts` − 1.
 

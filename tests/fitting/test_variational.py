@@ -30,21 +30,23 @@ def assert_never_rises(result):
     assert (np.diff(history) <= 16 * np.finfo(history.dtype).eps * abs(history[1:])).all()
 
 
-def textbook_bound(result, rows, concentration, weights=1):
-    """Σ w ln Σ exp(E ln π + E ln p(x | θ)), less both divergences from the priors, in float64."""
+def textbook_bound(result, rows, concentration):
+    """Σ ln Σ exp(E ln π + E ln p(x | θ)), less both divergences from the priors, in float64."""
     mixing, model = result.value
-    alpha = np.asarray(mixing.concentration, float)
-    logs = special.digamma(alpha) - special.digamma(alpha.sum())
     each = model.expected_log_likelihood(**{name: x[:, None] for name, x in rows.items()})
-    each = np.asarray(each, float).reshape(len(each), len(alpha), -1).sum(-1)
-    prior = pj.Dirichlet(np.full(len(alpha), concentration, result.loss.dtype))
-    cost = pj.kl_divergence(mixing, prior) + pj.kl_divergence(model.posterior(), model.prior).sum()
-    return (weights * special.logsumexp(each + logs, 1)).sum() - float(cost)
+    cost = pj.kl_divergence(model.posterior(), model.prior)
+    alpha, each, cost = map(np.float64, (mixing.concentration, each, cost))
+    logs = special.digamma(alpha) - special.digamma(alpha.sum())
+    each = each.reshape(len(each), len(alpha), -1).sum(-1)
+    log_prior = special.gammaln(concentration * len(alpha)) + (concentration - 1) * logs.sum()
+    log_prior -= len(alpha) * special.gammaln(concentration)
+    entropy = stats.dirichlet(alpha).entropy()
+    return special.logsumexp(each + logs, 1).sum() + log_prior + entropy - cost.sum()
 
 
 def used(result):
     """The components that hold rows, from the lightest up."""
-    counts = np.asarray(result.value[1].count).reshape(K, -1)[:, 0]
+    counts = np.asarray(result.value[1].count).reshape(result.value[0].event_shape[0], -1)[:, 0]
     return np.argsort(counts)[np.sort(counts) > 0.5]
 
 
@@ -65,7 +67,7 @@ def test_one_component_has_the_evidence(dtype):
     want = stats.multivariate_t(np.zeros(len(x)), np.eye(len(x)) + 100, df=2).logpdf(x)
     assert result.converged
     assert result.loss.dtype == dtype
-    np.testing.assert_allclose(-result.loss, want, 1e-6 if dtype == np.float32 else 1e-11)
+    np.testing.assert_allclose(-float(result.loss), want, 1e-6 if dtype == np.float32 else 1e-11)
 
 
 @pytest.mark.logic
@@ -85,10 +87,11 @@ def test_every_model_climbs_to_the_textbook_bound(case):
     result = fit(case.make(), **rows, num_components=2, concentration=2, restarts=1)
     assert result.converged
     assert_never_rises(result)
-    np.testing.assert_allclose(-result.loss, textbook_bound(result, rows, 2), 1e-5)
+    np.testing.assert_allclose(-float(result.loss), textbook_bound(result, rows, 2), 1e-5)
 
 
 @pytest.mark.logic
+@pytest.mark.xdist_group("PoissonModel")
 def test_the_bound_is_below_the_evidence_by_the_labels_of_the_clusters():
     x, model = np.array([0, 1, 2, 1, 90, 110]), pj.PoissonModel(pj.Gamma(1.0, 0.05))
 
@@ -99,7 +102,7 @@ def test_the_bound_is_below_the_evidence_by_the_labels_of_the_clusters():
 
     evidence = special.logsumexp(list(map(joint, itertools.product([0, 1], repeat=len(x)))))
     result = fit(model, x, num_components=2, concentration=1, restarts=1)
-    np.testing.assert_allclose(-result.loss, evidence - np.log(2), 1e-6)
+    np.testing.assert_allclose(-float(result.loss), evidence - np.log(2), 1e-6)
 
 
 CLUSTERS = {
@@ -187,21 +190,21 @@ def test_further_axes_are_independent_parts_of_a_row():
     gap = [[np.nan] + [1] * 11]
     result = fit(pj.BernoulliModel(pj.Beta(1.0, 1.0)), np.concatenate([gap, x]), missing="omit")
     np.testing.assert_allclose(result.value[1].posterior().mean[used(result)], chances, atol=0.12)
-    np.testing.assert_allclose(-result.loss, textbook_bound(result, {"x": x}, 1 / K), 1e-5)
+    np.testing.assert_allclose(-float(result.loss), textbook_bound(result, {"x": x}, 1 / K), 1e-5)
 
 
 @pytest.mark.logic
+@pytest.mark.xdist_group("LinearRegressionModel")
 def test_a_mixture_of_regressions():
     rng = np.random.default_rng(0)
-    t, slopes = rng.uniform(-2, 3, 240), np.repeat([2.0, -1.0], [80, 160])
-    x = 1 + slopes * t + rng.normal(0, 0.2, 240)
-    prior = pj.MultivariateNormalGamma([0, 0], 1, 0.1, scale_matrix=100 * np.eye(2))
-    result = fit(pj.LinearRegressionModel(prior), x, features=t)
+    t, slopes = rng.uniform(-2, 3, (240, 2)), np.repeat([2.0, -1.0], [80, 160])
+    rows = {"x": 1 + slopes * t[:, 0] + rng.normal(0, 0.2, 240), "features": t}
+    prior = pj.MultivariateNormalGamma([0, 0, 0], 1, 0.1, scale_tril=10 * np.eye(3))
+    result = fit(pj.LinearRegressionModel(prior), **rows, num_components=2, restarts=1)
     assert_never_rises(result)
     found = np.asarray(result.value[1].posterior().loc)[used(result)]
-    np.testing.assert_allclose(found, [[1, 2], [1, -1]], atol=0.06)
-    rows = {"x": x, "features": t[:, None]}
-    np.testing.assert_allclose(-result.loss, textbook_bound(result, rows, 1 / K), 1e-5)
+    np.testing.assert_allclose(found, [[1, 2, 0], [1, -1, 0]], atol=0.06)
+    np.testing.assert_allclose(-float(result.loss), textbook_bound(result, rows, 1 / 2), 1e-5)
 
 
 @pytest.mark.logic

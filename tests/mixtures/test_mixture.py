@@ -151,7 +151,7 @@ def test_em_matches_a_general_optimiser_and_holds_what_is_frozen():
 def test_weights_are_frequencies_and_vmap_equals_separate_runs():
     repeats = RNG(0).integers(3, size=(2, len(COUNTS)))
     x = np.where(repeats > 0, COUNTS, np.nan)
-    mapped = jax.vmap(lambda x, w: pj.em(START, x, weights=w).value)(x, repeats)
+    mapped = jax.jit(jax.vmap(lambda x, w: pj.em(START, x, weights=w).value))(x, repeats)
     chex.assert_trees_all_close(mapped[1], pj.em(START, COUNTS.repeat(repeats[1])).value, rtol=1e-3)
     assert_plain_float32(lambda x: pj.em(START, x).value, COUNTS)
 
@@ -160,6 +160,7 @@ def test_weights_are_frequencies_and_vmap_equals_separate_runs():
 def test_em_has_implicit_derivatives(x64):
     tilt, start = RNG(0).uniform(-1, 1, len(COUNTS)), pj.Mixture([0.5, 0.5], pj.Poisson([1, 5]))
 
+    @jax.jit
     def at(t):
         return blend(pj.em(start, COUNTS, weights=1 + t * tilt, tol=0, steps=200).value)
 
