@@ -90,7 +90,7 @@ def hidden_markov_fit():
 
 
 def filtered_in_numpy(x, hazard, slots):
-    """The evidence of one series under NormalGamma(0, 1, 1, 1), with the same pruning."""
+    """The evidence of one series under NormalGamma(0, 1, 1, 1). It drops the least probable run."""
     n = np.arange(len(x) + 1)
     shape = 1 + n / 2
     # What depends on the run's length alone is looked up.

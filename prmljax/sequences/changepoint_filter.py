@@ -22,7 +22,7 @@ from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.special.simplex import log_sum_exp
 from prmljax.sequences.observations import require_spread_so_far, step_statistics
-from prmljax.sequences.runs import Runs, advance, least_probable, models_of, with_new_run
+from prmljax.sequences.runs import Runs, advance, models_of, slot_to_free, with_new_run
 from prmljax.sequences.series import Counts, over_series, scan_steps, series_in_blocks
 
 T = TypeVar("T")
@@ -53,8 +53,8 @@ class ChangepointFilter(Batched):
     Args:
         model: Any conjugate model, with a proper prior and no data.
         hazard: The chance of a change at each step, in (0, 1). It broadcasts with the model.
-        max_run: How many candidates for the current segment are kept. They are the most probable
-            ones, whatever their length.
+        max_run: How many candidates for the current segment are kept, of any length. Beyond that,
+            an improbable one is merged into the one that started nearest to it.
 
     >>> watch = pj.ChangepointFilter(pj.PoissonModel(pj.Gamma(1.0, 0.1)), hazard=0.01)
     >>> watch = watch.update([3, 2, 4, 3, 2, 3, 15, 14])
@@ -243,7 +243,7 @@ def _updated(start: ChangepointFilter, rows: Any, counts: Counts) -> tuple[Runs,
     def filtered(model: ConjugateModel, hazard: Array, runs: Runs, rows: Any) -> tuple[Runs, None]:
         @jax.checkpoint
         def step(runs: Runs, row: Any) -> tuple[Runs, None]:
-            return advance(model, hazard, runs, row, least_probable(runs))[0], None
+            return advance(model, hazard, runs, row, slot_to_free(runs))[0], None
 
         return scan_steps(step, runs, rows, counts.steps)
 
@@ -254,7 +254,7 @@ def _updated(start: ChangepointFilter, rows: Any, counts: Counts) -> tuple[Runs,
 def _observed(own: ChangepointFilter, row: Any) -> Runs:
     def one(own: ChangepointFilter, row: Any) -> Runs:
         runs = _checked_runs(own)
-        return advance(own.model, own.hazard, runs, row, least_probable(runs))[0]
+        return advance(own.model, own.hazard, runs, row, slot_to_free(runs))[0]
 
     return _map_batch(one, own, row)
 
@@ -264,7 +264,7 @@ def _next_runs(own: ChangepointFilter) -> tuple[Any, Array]:
     """Return the statistics and the probabilities of the runs that the next step may belong to."""
 
     def one(own: ChangepointFilter) -> tuple[Any, Array]:
-        runs = with_new_run(_checked_runs(own), own.hazard, least_probable(own._runs))
+        runs = with_new_run(_checked_runs(own), own.hazard, slot_to_free(own._runs))
         return runs.statistics, log_sum_exp(runs.log_probs)[1]
 
     return _map_batch(one, own)

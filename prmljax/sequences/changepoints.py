@@ -3,6 +3,7 @@
 A forward pass gives each run's probability at each step. Given a change at t + 1, the earlier
 steps are independent of the later ones, so a segment from s to t has the posterior probability
 p(change at t + 1 | x) p(run from s | x up to t). The backward pass sums these.
+Where two runs were merged, they share what follows in proportion to their probabilities.
 
 The forward pass keeps its state about every √T steps, and the backward pass repeats one block of
 it at a time. So the memory is √T states, not T.
@@ -10,7 +11,7 @@ it at a time. So the memory is √T states, not T.
 
 import math
 from functools import partial
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,6 @@ from jax import Array, lax
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.core.batched import astype
 from prmljax.core.registry import check_parts, register
-from prmljax.data.averages import trailing_like
 from prmljax.data.inputs import Numbers, cast
 from prmljax.data.pytree import Pytree, field_names, fields_of
 from prmljax.kernels import array_namespace, device_array, jit
@@ -32,10 +32,11 @@ from prmljax.sequences.runs import (
     SLOT,
     Runs,
     advance,
+    heir_of,
     is_slot,
-    least_probable,
     log_odds_of_change,
     models_of,
+    slot_to_free,
 )
 from prmljax.sequences.series import (
     Counts,
@@ -115,9 +116,9 @@ def changepoints(
         model: Any conjugate model, with a proper prior and no data.
         x: `(T, *batch, *event)`: time, and then any axes of series.
         hazard: The chance of a change at each step, in (0, 1). It broadcasts with the batch.
-        max_run: How many candidates for the current segment are kept at each step. They are the
-            most probable ones, whatever their length, and the time is then linear in T. With None
-            all are kept: the result is exact, and the time grows as T².
+        max_run: How many candidates for the current segment are kept at each step, as in a
+            `ChangepointFilter`. The time is then linear in T. With None all are kept: the result
+            is exact, and the time grows as T².
         missing: `"omit"` lets a step that holds a NaN pass unseen, which also serves series of
             unequal lengths. `"raise"` refuses it.
         **columns: The other arguments of the model's `update`, such as `total_count`.
@@ -162,8 +163,8 @@ def _smoothed_series(
     )
     t = step_numbers((length,))
     prob_change = jnp.where(t == 0, 0, jnp.where(t > last, hazard, prob_change))
-    if mean is not None:
-        mean = _forecast(mean, _parameter_mean(model), hazard, last)
+    prior_mean = _parameter_mean(model)
+    mean = None if prior_mean is None else _forecast(mean, prior_mean, hazard, last)
     ok = ~jnp.isnan(evidence + runs.log_probs[0])
     evidence, prob_change, mean = mask_invalid(ok, (evidence, prob_change, mean))
     return evidence, (prob_change, mean, ok & _best_split(best_lengths, last))
@@ -179,7 +180,7 @@ def _forward(
     """
 
     def step(state: tuple[Runs, Array], row: Any) -> tuple[tuple[Runs, Array], tuple]:
-        (runs, scores), slot = state, least_probable(state[0])
+        (runs, scores), slot = state, slot_to_free(state[0])
         scores = jnp.where(is_slot(runs, slot), log_odds_of_change(runs, hazard), scores)
         runs, log_densities = advance(model, hazard, runs, row, slot)
         scores = lax.stop_gradient(scores + log_densities)
@@ -196,47 +197,42 @@ def _forward(
     return end[0].log_evidence.value, checkpoints, slots, lengths
 
 
-class _Segments(NamedTuple):
-    """Sums over the segments that hold the current step, by the slot of their start."""
-
-    prob: Total
-    weighted_mean: Total
-    prob_next_change: Array
-
-
 def _backward(
     model: ConjugateModel, hazard: Array, last: Array, forward: tuple, blocks: Array | None
-) -> tuple[Array, Any]:
-    """Return `prob_change` and `mean` as (blocks, size, ...), and 0 after the step `last`."""
+) -> tuple[Array, Array]:
+    """Return `prob_change`, (blocks, size), and the flat `mean`. They are 0 after the step `last`.
+
+    It sums over the segments that hold the current step, by the slot of their run: (1 + M, R)
+    holds their probability, and its products with the M entries of their mean.
+    """
+
+    def terms(statistics: Any) -> Array:
+        means, count = _parameter_mean(models_of(model, statistics)), statistics.count.value
+        rows = [] if means is None else [means.reshape(len(count), -1).T]
+        return jnp.vstack([jnp.ones_like(count), *rows])
 
     def replay(runs: Runs, at: tuple[Any, Array]) -> tuple[Runs, tuple]:
         after = advance(model, hazard, runs, *at)[0]
-        means = _parameter_mean(models_of(model, after.statistics))
-        probs = jnp.exp(after.log_probs)
-        return after, (runs.steps, is_slot(runs, at[1]), probs, probs if means is None else means)
+        merge = is_slot(runs, at[1]), *heir_of(runs, at[1])
+        return after, (runs.steps, jnp.exp(after.log_probs), terms(after.statistics), *merge)
 
-    def step(sums: _Segments, at: tuple) -> tuple[_Segments, tuple[Array, Array]]:
-        t, is_new, probs, means = at
-        ending = jnp.where(t == last, 1, sums.prob_next_change) * probs
-        weights = trailing_like(ending, means)
-        prob = sums.prob.plus(ending)
-        weighted_mean = sums.weighted_mean.plus(weights * jnp.where(weights == 0, 0, means))
-        total, starting = prob.value.sum(), jnp.where(is_new, prob.value, 0).sum()
-        earlier = jax.tree.map(
-            lambda x: jnp.where(trailing_like(is_new, x), 0, x), (prob, weighted_mean)
-        )
-        found = share(starting, total), share(weighted_mean.value.sum(0), total)
-        return _Segments(earlier[0], earlier[1], starting), found
+    def step(later: tuple[Total, Array], at: tuple) -> tuple[tuple, tuple[Array, Array]]:
+        (sums, prob_next_change), (t, probs, terms, is_new, is_heir, odds) = later, at
+        ending = jnp.where(t == last, 1, prob_next_change) * probs
+        sums = sums.plus(ending * jnp.where(ending == 0, 0, terms))
+        totals, starting = sums.value.sum(1), jnp.where(is_new, sums.value[0], 0).sum()
+        # The run that left the new one's slot takes back its part of its heir's sums.
+        part = jnp.where(is_heir & (odds > 0), sums.value, 0) * (odds / (1 + odds))
+        earlier = Total.of(part.sum(1, keepdims=True)).where(is_new, sums.plus(-part))
+        return (earlier, starting), (share(starting, totals[0]), share(totals[1:], totals[0]))
 
     @jax.checkpoint
-    def block(sums: _Segments, at: tuple) -> tuple[_Segments, tuple[Array, Array]]:
-        return lax.scan(step, sums, lax.scan(replay, at[0], at[1:])[1], reverse=True)
+    def block(later: tuple[Total, Array], at: tuple) -> tuple[tuple, tuple[Array, Array]]:
+        return lax.scan(step, later, lax.scan(replay, at[0], at[1:])[1], reverse=True)
 
-    zeros, prior_mean = jnp.zeros_like(forward[0].log_probs[0]), _parameter_mean(model)
-    no_means = jnp.zeros((len(zeros), *getattr(prior_mean, "shape", ())), zeros.dtype)
-    start = _Segments(Total.of(zeros), Total.of(no_means), zeros[0])
-    prob_change, mean = scan_steps(block, start, forward, blocks, reverse=True)[1]
-    return prob_change, None if prior_mean is None else mean
+    zeros = jnp.zeros_like(terms(jax.tree.map(lambda x: x[0], forward[0].statistics)))
+    start = Total.of(zeros), zeros[0, 0]
+    return scan_steps(block, start, forward, blocks, reverse=True)[1]
 
 
 def _parameter_mean(model: ConjugateModel) -> Any:
@@ -249,10 +245,11 @@ def _parameter_mean(model: ConjugateModel) -> Any:
 
 
 def _forecast(mean: Array, prior_mean: Array, hazard: Array, last: Array) -> Array:
-    """Fill in the mean after the step `last`, where it falls back to the prior's.
+    """Shape the flat mean, and fill it in after the step `last`, as it falls back to the prior's.
 
     The backward pass starts at that step, so that padding a series changes none of its results.
     """
+    mean = mean.reshape(len(mean), *prior_mean.shape)
     ahead = step_numbers(mean.shape) - last
     log_stay = jnp.maximum(ahead, 0).astype(mean.dtype) * jnp.log1p(-hazard)
     stay = jnp.where(last < 0, 0, jnp.exp(log_stay))

@@ -1,8 +1,9 @@
 """The posterior over the start of the current segment, from one step to the next.
 
 A run is one candidate for the current segment: the steps since some start. The recursion is that
-of Adams and MacKay (2007), on a fixed number of slots. Each step starts a run in the slot of the
-least probable one, so a run of any length stays for as long as the data support it.
+of Adams and MacKay (2007), on a fixed number of slots. To free one for its new run, each step
+merges an improbable run into the one that started nearest to it. So a run of any length stays for
+as long as the data support it, and a change whose date is unsure keeps all its probability.
 
 The functions take one series, whose arrays have a leading axis of R slots.
 """
@@ -15,9 +16,10 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from prmljax.conjugate.members import under_prior
 from prmljax.conjugate.model import ConjugateModel
 from prmljax.data.pytree import replace
-from prmljax.kernels import device_arrays
+from prmljax.kernels import device_arrays, jit
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.special.simplex import log_sum_exp
@@ -69,18 +71,33 @@ def models_of(model: ConjugateModel, statistics: Any) -> Any:
     return replace(model.broadcast_to(statistics.count.value.shape), _stats=statistics)
 
 
-def first_index(mask: Array) -> Array:
-    """Return the index of the first true entry. A CPU does not vectorise `argmax`."""
-    return jnp.where(mask, jnp.arange(len(mask), dtype=jnp.int32), len(mask)).min()
+def slot_to_free(runs: Runs) -> Array:
+    """Return the slot of the least probable run, where a short one counts for more.
 
-
-def least_probable(runs: Runs) -> Array:
-    """Return the slot for the next run."""
-    return checkpoint_name(first_index(runs.log_probs == runs.log_probs.min()), SLOT)
+    A short run differs more from its neighbours, as they share fewer of their steps. On faint
+    changes, the factor 1 + R / (4 × length) left less error than 1 did, or a greater one.
+    """
+    slots, lengths = len(runs.lengths), runs.lengths.clip(1).astype(runs.log_probs.dtype)
+    scores = runs.log_probs + jnp.log1p(slots / 4 / lengths)
+    # A CPU does not vectorise `argmin`.
+    first = jnp.where(scores == scores.min(), jnp.arange(slots, dtype=jnp.int32), slots).min()
+    return checkpoint_name(first, SLOT)
 
 
 def is_slot(runs: Runs, slot: Array) -> Array:
     return jnp.arange(len(runs.lengths), dtype=jnp.int32) == slot
+
+
+def heir_of(runs: Runs, slot: Array) -> tuple[Array, Array]:
+    """Return a mask of the run that takes in this slot's, and the odds of the latter against it.
+
+    It is the run that started nearest, and of two such the longer.
+    """
+    length, log_prob = (x.at[slot].get(mode="clip") for x in (runs.lengths, runs.log_probs))
+    ranks = 2 * abs(runs.lengths - length) + (runs.lengths < length).astype(jnp.int32)
+    is_heir = ranks == jnp.where(ranks == 0, jnp.iinfo(jnp.int32).max, ranks).min()
+    heirs = jnp.where(is_heir, runs.log_probs, -jnp.inf).max()
+    return is_heir, jnp.exp(log_prob - jnp.where(log_prob == -jnp.inf, 0, heirs))
 
 
 def log_odds_of_change(runs: Runs, hazard: Array) -> Array:
@@ -89,19 +106,20 @@ def log_odds_of_change(runs: Runs, hazard: Array) -> Array:
 
 
 def with_new_run(runs: Runs, hazard: Array, slot: Array) -> Runs:
-    """Start an empty run in this slot. The probabilities are then no longer normalised.
+    """Free this slot, and start an empty run in it. The probabilities are then not normalised.
 
     The new run gets the odds of a change, so that no other is multiplied by 1 − hazard, which
     would round to 1 for a small hazard.
     """
-    is_new = is_slot(runs, slot)
+    is_new, (is_heir, odds) = is_slot(runs, slot), heir_of(runs, slot)
+    log_probs = runs.log_probs + jnp.where(is_heir, jnp.log1p(odds), 0)
 
     def cleared(x: Array) -> Array:
         return jnp.where(trailing(is_new, x.ndim - 1), 0, x)
 
     return runs._replace(
         statistics=jax.tree.map(cleared, runs.statistics),
-        log_probs=jnp.where(is_new, log_odds_of_change(runs, hazard), runs.log_probs),
+        log_probs=jnp.where(is_new, log_odds_of_change(runs, hazard), log_probs),
         lengths=cleared(runs.lengths),
     )
 
@@ -113,19 +131,19 @@ def log_predictive(model: ConjugateModel, statistics: Any, row: Any) -> Array:
     before and after the row is the same on paper, but loses all its digits in a long run.
     """
     posterior = models_of(model, statistics).posterior()
-    return models_of(model, row).with_prior(posterior).log_evidence()
+    return under_prior(models_of(model, row), posterior).log_evidence()
 
 
+@jit
 def advance(
     model: ConjugateModel, hazard: Array, runs: Runs, row: Any, slot: Array
 ) -> tuple[Runs, Array]:
     """Return the runs after one more step, and their log predictive densities of it.
 
-    `row` is the statistics of the step's observation, and is empty at a gap. The probability of
-    the run that leaves `slot` is shared out among the others, in proportion.
+    `row` is the statistics of the step's observation, and is empty at a gap. The new run takes
+    the `slot`.
     """
-    dropped = jnp.exp(runs.log_probs.at[slot].get(mode="clip"))
-    log_total = jnp.log1p(jnp.exp(log_odds_of_change(runs, hazard)) - dropped)
+    log_total = jnp.log1p(jnp.exp(log_odds_of_change(runs, hazard)))
     runs, is_gap = with_new_run(runs, hazard, slot), row.count.value == 0
     row = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(runs.lengths), *x.shape)), row)
     log_densities = log_predictive(model, runs.statistics, row)

@@ -25,7 +25,7 @@ class Splits(NamedTuple):
     """Of the last segment, from 0 to T."""
 
 
-def all_splits(segment, length, hazard, allowed=lambda start, stop: True):
+def all_splits(segment, length, hazard):
     """`segment(start, stop)` gives the log evidence and the posterior mean of those steps."""
     pairs = itertools.combinations(range(length + 1), 2)
     segments = {pair: segment(*pair) for pair in pairs}
@@ -34,7 +34,6 @@ def all_splits(segment, length, hazard, allowed=lambda start, stop: True):
     for change in changes:
         ends = list(itertools.pairwise([0, *np.flatnonzero(change), length]))
         prior = np.log(np.where(change[1:], hazard, 1 - hazard)).sum()
-        prior += 0 if all(allowed(*pair) for pair in ends) else -np.inf
         scores.append(prior + sum(segments[pair][0] for pair in ends))
         means.append([segments[a, b][1] for a, b in ends for _ in range(a, b)])
         last.append(length - ends[-1][0])
@@ -57,21 +56,27 @@ def all_paths(initial, transition, log_likelihoods):
 
 
 def forward_backward(initial, transition, log_likelihoods):
-    """Rabiner's scaled recursions for many models or series at once: likelihoods are (T, M, K).
+    """The scaled recursions for many models or series at once: likelihoods are (T, M, K).
 
     Returns the log evidence (M,), the smoothed states (T, M, K) and the expected moves (M, K, K).
     """
-    top = log_likelihoods.max(-1, keepdims=True)
-    likelihoods = np.exp(log_likelihoods - top)
-    alpha, beta, scales = np.empty_like(likelihoods), np.ones_like(likelihoods), np.empty_like(top)
-    for t, likelihood in enumerate(likelihoods):
-        joint = likelihood * (np.einsum("...i,...ij", alpha[t - 1], transition) if t else initial)
-        scales[t] = joint.sum(-1, keepdims=True)
-        alpha[t] = joint / scales[t]
-    for t in range(len(alpha) - 1, 0, -1):
-        beta[t - 1] = np.einsum("...ij,...j", transition, likelihoods[t] * beta[t] / scales[t])
-    moves = np.einsum("tmi,tmj->mij", alpha[:-1], (likelihoods * beta / scales)[1:]) * transition
-    return (np.log(scales) + top).sum((0, 2)), alpha * beta, moves
+    logs = log_likelihoods.swapaxes(1, 2).copy()  # NumPy is slow over a short last axis
+    (_, states, size), top = logs.shape, logs.max(1, keepdims=True)
+    likelihoods = np.exp(logs - top)
+    moves = np.broadcast_to(transition, (size, states, states)).transpose(1, 2, 0)
+    # The backward recursion is the forward one of the reversed chain, so one loop runs both.
+    both_moves = np.dstack([moves, moves.swapaxes(0, 1)])
+    messages = [np.hstack([np.broadcast_to(initial, (size, states)).T, np.ones((states, size))])]
+    for likelihood in np.dstack([likelihoods, likelihoods[::-1]])[:-1]:
+        joint = messages[-1] * likelihood
+        messages.append(np.einsum("im,ijm->jm", joint, both_moves) / joint.sum(0))
+    predicted, beta = np.split(np.array(messages), 2, -1)
+    scales = (predicted * likelihoods).sum(1, keepdims=True)
+    ratios = likelihoods * beta[::-1]
+    ratios /= (predicted * ratios).sum(1, keepdims=True)
+    pairs = np.einsum("tim,tjm->ijm", (predicted * likelihoods / scales)[:-1], ratios[1:]) * moves
+    evidence = (np.log(scales) + top).sum((0, 1))
+    return evidence, (predicted * ratios).swapaxes(1, 2), pairs.transpose(2, 0, 1)
 
 
 def best_of_random_starts(log_likelihoods, refit, shape, states, starts=24, steps=150):

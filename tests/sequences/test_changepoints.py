@@ -41,11 +41,11 @@ def normal():
     return pj.NormalModel(pj.NormalGamma(0, 1, 2, 2))
 
 
-def enumerated(x, hazard=HAZARD, prior=PRIOR, **options):
+def enumerated(x, hazard=HAZARD, prior=PRIOR):
     def segment(start, stop):
         return poisson_segment(x[start:stop], EXPOSURE[start:stop], *prior)
 
-    return all_splits(segment, len(x), hazard, **options)
+    return all_splits(segment, len(x), hazard)
 
 
 def found_in(x, max_run=None):
@@ -110,23 +110,52 @@ def test_steps_one_by_one_in_a_scan_and_across_a_file_are_one_update(tmp_path):
     chex.assert_trees_all_close(*jax.device_get((watch, watched(COUNTS))), rtol=1e-5, atol=1e-5)
 
 
-def test_pruning_keeps_the_most_probable_runs_and_both_passes_agree():
-    """With 3 slots, the result is the posterior over the splits whose runs were never dropped."""
+def test_pruning_merges_an_improbable_run_into_its_neighbour_and_both_passes_agree():
+    """With 3 slots, a segment whose run was merged goes on with the predictions of its heir."""
     found, watch = jax.device_get(found_in(COUNTS, 3)), watched(COUNTS, 3)
     assert_allclose(found.log_evidence, watch.log_evidence, 1e-6)
     for i, x in enumerate(COUNTS.T[:2]):
-        kept = {1: {0}}  # the starts, after so many steps
+        runs = [np.array([0])]  # at each step, the run that stands for each start
 
-        def allowed(start, stop, kept=kept):
-            return start in kept[stop]
+        def segment(start, stop, x=x, runs=runs):
+            def seen(t, end):
+                first = runs[t][start]
+                return poisson_segment(x[first:end], EXPOSURE[first:end], *PRIOR)
+
+            evidence = sum(seen(t, t + 1)[0] - seen(t, t)[0] for t in range(start, stop))
+            return evidence, seen(stop - 1, stop)[1]
 
         for t in range(1, 8):
-            probs = enumerated(x[:t], allowed=allowed).prob_length
-            kept[t + 1] = {t, *sorted(kept[t], key=lambda start: probs[t - start])[-2:]}
-        want = enumerated(x, allowed=allowed)
+            last, kept = runs[-1], np.unique(runs[-1])
+            if len(kept) == 3:
+                probs = np.bincount(last, all_splits(segment, t, HAZARD).prob_length[:0:-1])
+                freed = kept[(probs[kept] * (1 + 3 / 4 / (t - kept))).argmin()]
+                heir = min(kept[kept != freed], key=lambda start, at=freed: abs(start - at))
+                last = np.where(last == freed, heir, last)
+            runs.append(np.append(last, t))
+        want = all_splits(segment, 8, HAZARD)
         assert abs(want.prob_change - enumerated(x).prob_change).max() > 3e-4
+        assert_allclose(found.log_evidence[i], want.log_evidence, 1e-6)
         assert_allclose(found.prob_change[:, i], want.prob_change, 1e-4, 1e-9)
         assert_allclose(found.mean[:, i], want.mean, 1e-5)
+
+
+def test_a_pruned_filter_keeps_a_long_segment_whole_and_the_probability_of_a_faint_change():
+    """Dropping the improbable runs, and not merging them, would lose much of the latter."""
+    rates = np.repeat([[20, 10], [4, 10], [4, 10.5]], [300, 1200, 800], 0)
+    x, hazard, (a, b) = np.random.default_rng(0).poisson(rates), 1e-3, PRIOR
+    watch = pj.ChangepointFilter(poisson(), hazard).update(x)
+    assert_allclose(np.asarray(watch.run_length.mode)[0], 2000, atol=1)
+    assert_allclose(watch.predictive().log_prob(4)[0], stats.poisson.logpmf(4, 4), atol=0.01)
+
+    totals, before = np.cumsum([0 * x[0], *x], 0), np.zeros((len(x) + 1, 2))
+    log_gamma = special.gammaln(a + np.arange(totals.max() + 1)) - special.gammaln(a)
+    for t in range(1, len(x) + 1):  # the evidence by the last segment's start, less Σ ln x!
+        total, n = totals[t] - totals[:t], np.arange(t, 0, -1)[:, None]
+        joint = before[:t] + log_gamma[total] + a * np.log(b) - (a + total) * np.log(b + n)
+        top = joint.max(0)
+        before[t] = top + np.log(np.exp(joint - top).sum(0) * hazard / (1 - hazard))
+    assert_allclose(watch.prob_recent(1200), special.softmax(joint, 0)[-1200:].sum(0), atol=0.01)
 
 
 def test_derivatives_through_gaps_under_jit_and_vmap():
@@ -246,13 +275,6 @@ def test_a_filter_refuses_timestamps_that_come_one_by_one():
         ValueError, match=r"loses its spread when cast to float32: values near 1\.7"
     ):
         watch.observe(1.7e9 + 30)
-
-
-def test_the_long_segment_of_a_pruned_filter_is_whole():
-    x = np.random.default_rng(0).poisson(np.repeat([20, 4], [300, 2000])[:, None], (2300, 4))
-    watch = pj.ChangepointFilter(poisson(), 1e-3, 16).update(x)
-    assert_allclose(watch.run_length.mode, 2000, atol=1)
-    assert_allclose(watch.predictive().log_prob(4), stats.poisson.logpmf(4, 4), atol=0.01)
 
 
 @pytest.mark.parametrize(

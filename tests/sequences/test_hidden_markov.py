@@ -170,8 +170,20 @@ def with_gaps(rng, x):
 
 
 def weighted_mean(weights, x):
-    weights = weights * ~np.isnan(x)
-    return (weights * np.nan_to_num(x)).sum((0, 1)) / weights.sum((0, 1))
+    """Over the steps and the series, for weights that are 0 at the gaps."""
+    return (weights * np.where(np.isnan(x), 0, x)).sum((0, 1)) / weights.sum((0, 1))
+
+
+def assert_best_of_many_starts(chain, found, log_likelihoods, refit, x):
+    """`found` are the parameters of the chain's emissions, as `refit` gives them."""
+    is_seen = ~np.isnan(x)[..., None, None]
+
+    def each(at):
+        return np.where(is_seen, log_likelihoods(at), 0)
+
+    initial, transition = np.float64(chain.initial), np.float64(chain.transition)
+    best = best_of_random_starts(each, lambda w: refit(w * is_seen), x.shape, len(initial))
+    assert forward_backward(initial, transition, each(found)[:, :, 0])[0].sum() > best - 1e-3
 
 
 @pytest.mark.parametrize("rates", [[1.3, 2.0, 3.0], [0.05, 1.0, 9.0]])
@@ -183,15 +195,13 @@ def test_a_fit_to_counts_is_the_best_of_many_starts(rates):
     columns = {"exposure": exposure, "missing": "omit"}
     chain = pj.HiddenMarkov.fit(x, family=pj.Poisson, num_states=3, key=KEY, **columns)
     y, e = x[..., None, None], (exposure + 0 * x)[..., None, None]
-    best = best_of_random_starts(
-        lambda rate: np.nan_to_num(stats.poisson.logpmf(y, e * rate)),
+    assert_best_of_many_starts(
+        chain,
+        np.float64(chain.emissions.rate),
+        lambda rate: y * np.log(rate.clip(1e-300)) - e * rate,  # less what no rate changes
         lambda weights: weighted_mean(weights, y) / weighted_mean(weights, e),
-        x.shape,
-        3,
+        x,
     )
-    each = np.nan_to_num(stats.poisson.logpmf(y, e * np.float64(chain.emissions.rate)))[:, :, 0]
-    got = forward_backward(np.float64(chain.initial), np.float64(chain.transition), each)[0].sum()
-    assert got > best - 1e-3
 
 
 @pytest.mark.parametrize(
@@ -205,15 +215,14 @@ def test_a_fit_to_zeros_and_ones_is_the_best_of_many_starts(stay, probs):
     states = simulated_states(rng, np.where(np.eye(2), stay, 1 - stay), (120, 3))
     x = with_gaps(rng, rng.binomial(1, np.take(probs, states)))
     y = x[..., None, None]
-
-    def each(probs):
-        return np.log(np.where(np.isnan(y), 1, np.where(y == 1, probs, 1 - probs)).clip(1e-300))
-
-    best = best_of_random_starts(each, lambda weights: weighted_mean(weights, y), x.shape, 2)
     chain = fit_counts(x, pj.Bernoulli, missing="omit", steps=5000)
-    found = np.float64(chain.initial), np.float64(chain.transition)
-    got = forward_backward(*found, each(np.float64(chain.emissions.probs))[:, :, 0])[0].sum()
-    assert got > best - 1e-3
+    assert_best_of_many_starts(
+        chain,
+        np.float64(chain.emissions.probs),
+        lambda p: np.where(y == 1, *np.log(np.clip([p, 1 - p], 1e-300, 1))),
+        lambda weights: weighted_mean(weights, y),
+        x,
+    )
 
 
 def fit_normal(x, **options):
@@ -237,12 +246,11 @@ def test_a_fit_to_measurements_is_the_best_of_many_starts(stay, loc, scale):
         mean = weighted_mean(weights, y)
         return mean, np.sqrt(weighted_mean(weights, (y - mean) ** 2))
 
-    best = best_of_random_starts(
-        lambda at: np.nan_to_num(stats.norm.logpdf(y, *at)), refit, x.shape, 2
-    )
     chain = jax.tree.map(np.float64, fit_normal(x))
-    each = np.nan_to_num(stats.norm.logpdf(y[:, :, 0], chain.emissions.loc, chain.emissions.scale))
-    assert forward_backward(chain.initial, chain.transition, each)[0].sum() > best - 1e-3
+    found = chain.emissions.loc, chain.emissions.scale
+    assert_best_of_many_starts(
+        chain, found, lambda at: -np.log(at[1]) - ((y - at[0]) / at[1]) ** 2 / 2, refit, x
+    )
 
 
 def test_a_collapsing_state_is_held_and_named():
