@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
+from prmljax.core.tails import tails_anywhere
 from prmljax.data.pytree import replace
 from prmljax.numerics.elementary import trailing
 from prmljax.numerics.special.links import IDENTITY, LOG, LOGIT, Link
+from prmljax.numerics.special.tails import Tails
 
 _LINK_OF_SUPPORT: dict[tuple, Link] = {(0, math.inf): LOG, (0, 1): LOGIT}
 
@@ -47,15 +49,10 @@ class LinkScale:
         d, x = self._as_value(t)
         return d.log_prob(x) + self.link.log_slope(self.centre + t)
 
-    def cdf(self, t: Array) -> Array:
-        """Return P(offset ≤ t)."""
+    def tails(self, t: Array) -> Tails:
+        """Return the mass on each side of the offset t."""
         d, x = self._as_value(t)
-        return d.cdf(x)
-
-    def sf(self, t: Array) -> Array:
-        """Return P(offset > t), which need be more precise than 1 − `cdf` only far in the tail."""
-        d, x = self._as_value(t)
-        return d.sf(x)
+        return tails_anywhere(d.support, d._tails, x)
 
     def quantile(self, p: Array, q: Array) -> Array:
         """Return the offset that has the mass p below it, and q = 1 − p above."""
@@ -112,11 +109,8 @@ class KnownLinkScale(LinkScale):
     def log_prob(self, t: Array) -> Array:
         return self.inner.log_prob(t)
 
-    def cdf(self, t: Array) -> Array:
-        return self.inner.cdf(t)
-
-    def sf(self, t: Array) -> Array:
-        return self.inner.sf(t)
+    def tails(self, t: Array) -> Tails:
+        return self.inner.tails(t)
 
     def quantile(self, p: Array, q: Array) -> Array:
         return self.inner.quantile(p, q)

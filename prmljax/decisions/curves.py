@@ -5,6 +5,7 @@ widest, and on each piece the curve is interpolated. No density is needed, so a 
 harm, and rounding a node only slides it along the curve.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,9 +19,8 @@ from prmljax.core.batched import dtype_of
 from prmljax.core.univariate import Univariate, is_continuous_on_line
 from prmljax.kernels import jit
 from prmljax.kernels.platforms import CPU, Strategy, per_platform
-from prmljax.numerics.elementary import by_precision, epsilon, trailing, tree_where
+from prmljax.numerics.elementary import by_precision, trailing, tree_where
 from prmljax.numerics.special.links import IDENTITY, Link
-from prmljax.numerics.special.tails import normal_tails
 
 
 def require_continuous(name: str, d: Any) -> None:
@@ -60,10 +60,13 @@ class Cdf(NamedTuple):
     """Offsets that rise along axis 0. Outside them lies no more than a rounding of the mass."""
     nodes: int
     """The number of nodes that a piece between two cuts needs."""
-    below: Callable[[Array], Array]
-    """The cdf at these offsets."""
-    above: Callable[[Array, Array], Array]
-    """The upper tail, given offsets and the cdf there. Far out it is more precise than 1 − cdf."""
+    tails: Callable[[Array], tuple[Array, Array]]
+    """The mass below these offsets, and that above, which may be more precise than 1 less that."""
+
+
+def with_rest(below: Array) -> tuple[Array, Array]:
+    """Return the two tails, where only the lower is known."""
+    return below, 1 - below
 
 
 def exact_cdf(d: Univariate, link: Link, far: bool = False) -> Cdf:
@@ -78,20 +81,21 @@ def exact_cdf(d: Univariate, link: Link, far: bool = False) -> Cdf:
         reach, count = by_precision(like, (5.5, 19), (8.0, 49))
         even = np.linspace(-1, 1, count)
         scores = reach * even * (3 + even**2) / 4
-    tails = normal_tails(jnp.asarray(scores, like.dtype))
+    levels = [math.erfc(-z / math.sqrt(2)) / 2 for z in scores]
     nodes = 7 if far else by_precision(like, 5, 7)
     limit = jnp.finfo(like.dtype).max / 8
     scale, fixed = d._link_scale, lax.stop_gradient(d)._link_scale
-    cuts = fixed.cuts(tails.cdf(), tails.flipped().cdf()).clip(-limit, limit)
+    p, q = (jnp.array(x, like.dtype) for x in (levels, levels[::-1]))
+    cuts = fixed.cuts(p, q).clip(-limit, limit)
     if link is not scale.link:
         values = scale.link.value(fixed.centre + cuts)
-        return Cdf(link, jnp.zeros_like(cuts[0]), values, nodes, d.cdf, lambda x, _: d.sf(x))
+        return Cdf(link, jnp.zeros_like(cuts[0]), values, nodes, lambda x: with_rest(d.cdf(x)))
 
-    def above(t: Array, below: Array) -> Array:
-        rough, refined = 1 - below, scale.sf(t)
-        return jnp.where(abs(refined - rough) <= 2 * epsilon(t), refined, rough)
+    def tails(t: Array) -> tuple[Array, Array]:
+        found = scale.tails(t)
+        return found.cdf(), found.flipped().cdf()
 
-    return Cdf(link, scale.centre, cuts, nodes, scale.cdf, above)
+    return Cdf(link, scale.centre, cuts, nodes, tails)
 
 
 @cache

@@ -33,14 +33,6 @@ class Method(NamedTuple):
     exact: Callable
     cost: int
     """The work for one member, as for `map_members`."""
-    options: tuple[tuple[str, Any], ...] = ()
-    """The static keywords of both, as (name, value)."""
-
-    def run_quick(self, *trees: Any) -> tuple[Any, Array]:
-        return self.quick(*trees, **dict(self.options))
-
-    def run_exact(self, *trees: Any) -> Any:
-        return self.exact(*trees, **dict(self.options))
 
 
 def quick_or_exact(method: Method, *operands: Operand, usable: bool, separable: bool) -> Any:
@@ -53,9 +45,7 @@ def quick_or_exact(method: Method, *operands: Operand, usable: bool, separable: 
     trees, shapes = zip(*operands, strict=True)
     sharded = any(isinstance(x, Array) and may_be_sharded(x) for x in jax.tree.leaves(trees))
     if sharded or not (usable and separable) or any(0 in shape for shape in shapes):
-        return map_members(
-            method.run_exact, *operands, cost=method.cost, separable=lambda: separable
-        )
+        return map_members(method.exact, *operands, cost=method.cost, separable=lambda: separable)
     if place := Placement.of(trees):
         return _picked_by_host(method, operands, place)
     return _picked_in_program(method, shapes, trees)
@@ -64,11 +54,11 @@ def quick_or_exact(method: Method, *operands: Operand, usable: bool, separable: 
 def _picked_by_host(method: Method, operands: tuple[Operand, ...], place: Placement) -> Any:
     """Return the result for concrete operands, whose failed members NumPy gathers."""
     with jax.debug_nans(False):  # a member that is to be done again may hold NaN
-        result, holds = map_members(method.run_quick, *operands, cost=method.cost, stagger=True)
+        result, holds = map_members(method.quick, *operands, cost=method.cost, stagger=True)
     if not (failed := ~np.asarray(holds)).any():
         return result
     if not failed.ndim:
-        return method.run_exact(*(tree for tree, _ in operands))
+        return method.exact(*(tree for tree, _ in operands))
 
     def picked(tree: Any, own: Shape) -> Operand:
         def pick(x: Array) -> np.ndarray:
@@ -81,7 +71,7 @@ def _picked_by_host(method: Method, operands: tuple[Operand, ...], place: Placem
         whole[failed] = new
         return whole
 
-    redone = map_members(method.run_exact, *(picked(*x) for x in operands), cost=method.cost)
+    redone = map_members(method.exact, *(picked(*x) for x in operands), cost=method.cost)
     return place.put(jax.tree.map(merged, result, redone))
 
 
@@ -98,7 +88,7 @@ def _exact_jvp(method: Method, _: tuple, primals: tuple, tangents: tuple) -> tup
 
     def exact(moved: dict[int, Array]) -> Any:
         given = [moved.get(i, x) for i, x in enumerate(leaves)]
-        return method.run_exact(*jax.tree.unflatten(structure, given))
+        return method.exact(*jax.tree.unflatten(structure, given))
 
     return jax.jvp(exact, ({i: leaves[i] for i in changes},), (changes,))
 
@@ -112,10 +102,8 @@ def _kernel(method: Method, shapes: tuple[Shape, ...], trees: tuple) -> Any:
     batch = np.broadcast_shapes(*shapes)
     if not batch:
         # Under `vmap` this loop is still skipped if every member holds, where a branch is not.
-        first = method.run_quick(*trees)
-        return lax.while_loop(lambda s: ~s[1], lambda s: (method.run_exact(*trees), ~s[1]), first)[
-            0
-        ]
+        first = method.quick(*trees)
+        return lax.while_loop(lambda s: ~s[1], lambda s: (method.exact(*trees), ~s[1]), first)[0]
 
     def flat(x: Array, own: Shape) -> Array:
         event = x.shape[len(own) :]
@@ -128,8 +116,8 @@ def _kernel(method: Method, shapes: tuple[Shape, ...], trees: tuple) -> Any:
         i: jax.tree.map(partial(flat, own=own), trees[i]) for i, own in enumerate(shapes) if own
     }
     width = _WIDTH * method.cost
-    result, holds = map_blocks(partial(on_rows, method.run_quick), rows, width, stagger=True)
-    result = _redo(partial(on_rows, method.run_exact), rows, result, ~holds, width)
+    result, holds = map_blocks(partial(on_rows, method.quick), rows, width, stagger=True)
+    result = _redo(partial(on_rows, method.exact), rows, result, ~holds, width)
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), result)
 
 

@@ -119,10 +119,10 @@ def _exact_cdfs(p: Univariate, q: Univariate, link: Link) -> tuple[Cdf, Cdf, Cal
     """
     if (two := _stacked(p, q)) is None:
         x, y = exact_cdf(p, link), exact_cdf(q, link)
-        return x, y, lambda s, t: (x.below(s), y.below(t))
+        return x, y, lambda s, t: (x.tails(s)[0], y.tails(t)[0])
     both, axis = exact_cdf(two, link), -1 - len(p.batch_shape)
     x, y = (both._replace(centre=both.centre[i], cuts=both.cuts[:, i]) for i in (0, 1))
-    return x, y, lambda *two: jnp.unstack(both.below(jnp.stack(two, axis)), axis=axis)
+    return x, y, lambda *two: jnp.unstack(both.tails(jnp.stack(two, axis))[0], axis=axis)
 
 
 def _baselines_for_lift(x: Cdf, y: Cdf, lift: Array) -> Array:

@@ -15,7 +15,8 @@ from jax import Array, lax
 
 from prmljax.core.density import Density
 from prmljax.core.univariate import Univariate
-from prmljax.decisions.curves import Cdf
+from prmljax.decisions.curves import Cdf, with_rest
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import by_precision, trailing
 
 _STRETCH = 4.0  # the unit of z, in standard deviations
@@ -60,14 +61,16 @@ class Series(NamedTuple):
         z = trailing(jnp.asarray(_cotangents(count), self.width.dtype), self.width.ndim)
         return self.middle + _STRETCH * self.width * z
 
+    @jit
     def below(self, t: Array) -> Array:
         """Return the cdf at the offsets `t`, by Clenshaw's recurrence."""
         z = ((t - self.middle) / (_STRETCH * self.width)).clip(-1e9, 1e9)
         twice = 2 * z * lax.rsqrt(1 + z * z)
-        last, before = self.terms[-1], jnp.zeros_like(self.width)
-        for k in range(len(self.terms) - 2, 0, -1):
-            last, before = twice * last + (self.terms[k] - before), last
-        return twice / 2 * last + (self.terms[0] - before)
+        first, *terms, last = self.terms
+        before = jnp.zeros_like(self.width)
+        for term in reversed(terms):
+            last, before = twice * last + (term - before), last
+        return twice / 2 * last + (first - before)
 
 
 def has_series(d: Univariate) -> bool:
@@ -105,10 +108,9 @@ def quick_cdf(d: Univariate) -> tuple[Cdf, Array]:
     inner = s.points(by_precision(low, 12, 24))[1:-1].clip(low, high)
 
     def below(t: Array) -> Array:
-        if t.ndim > low.ndim:  # a loop stores the values, which XLA would work out for each use
-            return lax.map(below, t)
         return jnp.where(t <= low, 0, jnp.where(t >= high, 1, s.below(t)))
 
+    # A loop stores the values, which XLA would work out for each use.
     cuts = jnp.concatenate([low[None], inner, high[None]])
-    cdf = Cdf(d._link_scale.link, s.centre, cuts, 7, below, lambda _, below: 1 - below)
+    cdf = Cdf(d._link_scale.link, s.centre, cuts, 7, lambda t: with_rest(lax.map(below, t)))
     return cdf, s.ok & ~has_mass[0] & ~has_mass[-1]

@@ -3,15 +3,14 @@
 The query's columns have names of our own, so that none can clash with a user's.
 """
 
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 from typing import Any
 
 import narwhals.stable.v2 as nw
 
-from prmljax.experiments.request import D, Groups, Request, UnitMoments, UnitValue, X, Y
-from prmljax.tables.frames import collect, totals_column
+from prmljax.experiments.request import Groups, Request, UnitMoments, UnitValue, Variables
+from prmljax.tables.frames import collect, holds_numbers, renamed, totals_column
 from prmljax.tables.keys.keys import Keys
-from prmljax.tables.summing.lazy_rows import holds_numbers
 
 
 def _column(name: str, dtypes: Any) -> nw.Expr:
@@ -36,13 +35,14 @@ def _as_enum(frame: nw.LazyFrame, name: str) -> nw.Expr:
     return nw.col(name).cast(nw.Enum(levels.sort().to_list()))
 
 
-class _Query:
+class Query:
     """The query for one request, in three stages: `rows`, `units` and `moments`."""
 
     def __init__(self, frame: nw.LazyFrame, request: Request) -> None:
         self.frame, self.request = frame, request
         self.segments = [f"by_{i}" for i in range(len(request.by))]
         self.names = {value: f"value_{i}" for i, value in enumerate(request.values)}
+        self.variables = {x: f"x{i}" for i, x in enumerate(request.variables)}
         self.constants = ["variant", *(self.names[value] for value in request.covariates)]
         """The columns that must not vary within a unit."""
 
@@ -96,7 +96,7 @@ class _Query:
         if request.unit is None:
             return request.no_variant("some rows")
         example = collect(self.units().filter(self.faults()[fault]).sort("unit").head(1))
-        (unit,) = Keys.read(example, ["unit"])[0].labels(1)
+        unit = Keys.read(example, ["unit"])[0].label(0)
         if fault == "no_variant":
             return request.no_variant(f"{request.unit} {unit!r}")
         both = (example[name].to_list()[0] for name in (fault, f"most_{fault}"))
@@ -108,47 +108,37 @@ class _Query:
     def moments(self) -> nw.LazyFrame:
         """Reduce the units to groups, with their means, covariances and faults."""
         values = {k: nw.col(x).cast(nw.Float64).fill_null(0.0) for k, x in self.names.items()}
-        metrics = [metric.columns(values) for metric in self.request.metrics]
-        variables = {f"m{m}_{i}": x for m, each in enumerate(metrics) for i, x in each.items()}
+        variables = {name: x.read(values) for x, name in self.variables.items()}
         lacks = {f"lacks_{name}": nw.col(name).is_null() for name in self.constants[1:]}
         flags = {f"fault_{name}": test.cast(nw.Int32) for name, test in self.faults().items()}
         totals = {name: nw.col(name).mean() for name in variables}
         totals |= {name: nw.col(name).max() for name in flags}
-        for m, each in enumerate(metrics):
-            for i, j in combinations_with_replacement(sorted(each), 2):
-                totals[f"m{m}_{i}_{j}"] = nw.cov(f"m{m}_{i}", f"m{m}_{j}", ddof=0)
+        for metric in self.request.metrics:  # those that share a pair of variables share its total
+            names = sorted(self.variables[x] for x in metric.by_place.values())
+            totals |= {
+                a + b: nw.cov(a, b, ddof=0) for a, b in combinations_with_replacement(names, 2)
+            }
         units = self.units().select(*self.segments, "variant", **lacks, **flags, **variables)
         return units.group_by(*self.segments, "variant", *lacks).agg(count=nw.len(), **totals)
 
     def run(self) -> Groups:
-        """Run the query, and raise if a unit breaks a rule."""
+        """Return the moments of each group, or raise if a unit breaks a rule."""
         request, found = self.request, collect(self.moments())
         for fault in self.faults():
             if totals_column(found, f"fault_{fault}").any():
                 raise self.error(fault)
         lacks = {k: totals_column(found, f"lacks_{self.names[k]}") > 0 for k in request.covariates}
-        moments = [_read_moments(found, f"m{m}") for m in range(len(request.metrics))]
-        return Groups(self._keys_of(found), found.implementation.value, lacks, moments)
+        moments = [self._read_moments(found, metric) for metric in request.metrics]
+        named = renamed(found, [*self.segments, "variant"], request.keys)
+        keys = Keys.read(named, request.keys, keep_nulls=True)[0]
+        return Groups(keys, found.implementation.value, lacks, moments)
 
-    def _keys_of(self, found: nw.DataFrame) -> Keys:
-        """Return the segment and the variant of each group, under the user's names."""
-        ours, theirs = [*self.segments, "variant"], self.request.keys
-        named = found.select(ours).rename(dict(zip(ours, theirs, strict=False)))
-        return Keys.read(named, theirs, keep_nulls=True)[0]
-
-
-def _read_moments(found: nw.DataFrame, metric: str) -> UnitMoments:
-    """Return one metric's moments from the means and covariances in the query's result."""
-    moments = UnitMoments.of_constants(totals_column(found, "count"))
-    places = [i for i in (Y, D, X) if f"{metric}_{i}" in found.columns]
-    for i in places:
-        moments.mean[:, i] = totals_column(found, f"{metric}_{i}")
-    for i, j in combinations_with_replacement(places, 2):
-        scatter = moments.count * totals_column(found, f"{metric}_{i}_{j}")
-        moments.scatter[:, i, j] = moments.scatter[:, j, i] = scatter
-    return moments
-
-
-def reduce_in_engine(frame: nw.LazyFrame, request: Request) -> Groups:
-    """Reduce the rows to units, and the units to the moments of each group."""
-    return _Query(frame, request).run()
+    def _read_moments(self, found: nw.DataFrame, metric: Variables) -> UnitMoments:
+        """Return one metric's moments from the means and covariances in the query's result."""
+        moments = UnitMoments.of_constants(totals_column(found, "count"))
+        names = {place: self.variables[x] for place, x in metric.by_place.items()}
+        for i, name in names.items():
+            moments.mean[:, i] = totals_column(found, name)
+        for (i, a), (j, b) in product(names.items(), repeat=2):
+            moments.scatter[:, i, j] = moments.count * totals_column(found, min(a, b) + max(a, b))
+        return moments

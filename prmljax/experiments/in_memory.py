@@ -1,7 +1,6 @@
 """Reduce the events of a pandas or Arrow frame, whose columns are already arrays, in NumPy."""
 
 from functools import partial, reduce
-from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -13,10 +12,6 @@ from prmljax.tables.keys.numbering import first_rows, pair_ids
 from prmljax.tables.statistics.by_id import sum_by
 from prmljax.tables.statistics.sums import MomentSums
 from prmljax.tables.summing.values import read_numbers
-
-
-def _label(keys: Keys, row: Any) -> Any:
-    return keys.take(np.array([row])).labels(1)[0]
 
 
 class _Units:
@@ -47,13 +42,13 @@ class _Units:
         rows, others = self._rows_with(ids, present)
         if len(others):
             row = others[0]
-            both = _label(variants, rows[self.ids[row]]), _label(variants, row)
-            raise self.request.two_variants(_label(self.keys, row), *both)
+            both = variants.label(rows[self.ids[row]]), variants.label(row)
+            raise self.request.two_variants(self.keys.label(row), *both)
         if len(lacking := rows[~present[rows]]):
             row = lacking[0]
             if self.request.unit is None:
                 raise self.request.no_variant(row_name(self.frame, int(row)))
-            raise self.request.no_variant(f"{self.request.unit} {_label(self.keys, row)!r}")
+            raise self.request.no_variant(f"{self.request.unit} {self.keys.label(row)!r}")
         return rows
 
     def read(self, value: UnitValue) -> np.ndarray:
@@ -68,7 +63,7 @@ class _Units:
             if len(others):
                 row = others[0]
                 both = x[rows[self.ids[row]]], x[row]
-                raise self.request.two_covariates(value.column, _label(self.keys, row), *both)
+                raise self.request.two_covariates(value.column, self.keys.label(row), *both)
             return x[rows]
         if value.kind == "any":
             return np.sign(sum_by(self.ids[present & (x != 0)], len(self.first_rows)))
@@ -92,10 +87,12 @@ def reduce_in_memory(frame: nw.DataFrame, request: Request) -> Groups:
     group = reduce(partial(pair_ids, backend=backend), labels, np.zeros(len(rows), np.int32))
     firsts, moments = first_rows(group), []
     for metric in request.metrics:
-        columns = metric.columns(values)
-        found = MomentSums(scalar=False).of_rows(group, len(firsts), None, list(columns.values()))
+        places, columns = (
+            np.array([*metric.by_place]),
+            [x.read(values) for x in metric.by_place.values()],
+        )
+        found = MomentSums(scalar=False).of_rows(group, len(firsts), None, columns)
         moments.append(own := UnitMoments.of_constants(found["count"]))
-        places = np.array(list(columns))
         own.mean[:, places] = found["mean"]
         own.scatter[:, places[:, None], places] = found["scatter"]
     return Groups(

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from prmljax.experiments.in_engine import reduce_in_engine
+from prmljax.experiments.in_engine import Query
 from prmljax.experiments.in_memory import reduce_in_memory
 from prmljax.experiments.request import D, Groups, Request, UnitMoments, Variables, X, Y
 from prmljax.tables.frames import Frame, wrap_frame
 from prmljax.tables.keys.keys import Keys
-from prmljax.tables.keys.numbering import first_rows
 from prmljax.tables.statistics.by_id import ratio, sum_by
 from prmljax.tables.statistics.sums import MomentSums
 
@@ -45,13 +44,12 @@ def _reduce(frame: nw.DataFrame | nw.LazyFrame, request: Request) -> Variants:
     """Read the events once, and return the moments of each variant."""
     groups = None
     if isinstance(frame, nw.LazyFrame) or frame.implementation.is_polars():
-        groups = reduce_in_engine(frame.lazy(), request)
+        groups = Query(frame.lazy(), request).run()
     elif len(frame):
         groups = reduce_in_memory(frame, request)
     if groups is None or not len(groups.keys):
         raise ValueError("the frame has no rows, or it can be read only once and was used up")
-    ids = groups.keys.factorize(groups.backend)
-    keys = groups.keys.take(first_rows(ids))
+    keys, ids = groups.keys.distinct(groups.backend)
     order = keys.sort_order(groups.backend)
     keys, ids = keys.take(order), np.argsort(order)[ids]
     segment = keys.select(request.by).factorize(groups.backend)
@@ -66,7 +64,7 @@ def _merged(
     """Merge the groups of each variant. Those that lack the covariate get its segment's mean."""
     count, mean, scatter = moments
     finite = np.isfinite(mean) & np.isfinite(scatter.diagonal(0, 1, 2))
-    # An infinite D spoils Y too, so it is named first.
+    # An infinite D may spoil Y too, so it is named first.
     values = {D: variables.denominator, X: variables.covariate, Y: variables.numerator}
     for place, value in values.items():
         if value is not None and not finite[:, place].all():

@@ -26,6 +26,19 @@ class UnitValue(NamedTuple):
     column: str
 
 
+class Variable(NamedTuple):
+    """A unit's `value` less `origin`, or less `origin` times its value `per`."""
+
+    value: UnitValue
+    origin: float = 0.0
+    per: UnitValue | None = None
+
+    def read(self, units: Mapping[UnitValue, Any]) -> Any:
+        """Return its array or its expression, from those of the units' values."""
+        shift = self.origin * units[self.per] if self.per else self.origin
+        return units[self.value] - shift if self.origin else units[self.value]
+
+
 class Variables(NamedTuple):
     """The values of a unit that one metric depends on."""
 
@@ -48,15 +61,14 @@ class Variables(NamedTuple):
         return cls(numerator, None, covariate)
 
     @property
-    def values(self) -> list[UnitValue]:
-        return [x for x in (self.numerator, self.denominator, self.covariate) if x is not None]
-
-    def columns(self, units: Mapping[UnitValue, Any]) -> dict[int, Any]:
-        """Return the arrays or expressions for those of Y, D and X that the metric has."""
-        found = {} if self.denominator is None else {D: units[self.denominator]}
-        found[Y] = units[self.numerator] - self.ratio_origin * found.get(D, 1.0)
+    def by_place(self) -> dict[int, Variable]:
+        """Those of Y, D and X that the metric has."""
+        per = self.denominator if self.ratio_origin else None
+        found = {Y: Variable(self.numerator, self.ratio_origin, per)}
+        if self.denominator is not None:
+            found[D] = Variable(self.denominator)
         if self.covariate is not None:
-            found[X] = units[self.covariate] - self.covariate_origin
+            found[X] = Variable(self.covariate, self.covariate_origin)
         return found
 
 
@@ -101,8 +113,13 @@ class Request:
         return self.by if self.variant is None else (*self.by, self.variant)
 
     @property
+    def variables(self) -> list[Variable]:
+        """The variables of all the metrics, each once."""
+        return list(dict.fromkeys(x for metric in self.metrics for x in metric.by_place.values()))
+
+    @property
     def values(self) -> list[UnitValue]:
-        return list(dict.fromkeys(value for metric in self.metrics for value in metric.values))
+        return list(dict.fromkeys(x.value for x in self.variables))
 
     @property
     def covariates(self) -> list[UnitValue]:

@@ -31,14 +31,14 @@ def _planned(variants: Keys, shares: Any, backend: str) -> np.ndarray:
         kind = type(shares).__name__
         raise TypeError(f"shares must be a dict from each variant to its share, not a {kind}")
     planned, name = np.zeros(len(variants)), variants.names[0]
-    found = variants.take(first_rows(variants.factorize(backend))).listing(20)
+    found = variants.distinct(backend)[0].listing(20)
     for variant, share in zip(shares, read_shares(list(shares.values())), strict=True):
         if not (rows := mask_of_value(variants, variant, backend)).any():
             raise ValueError(f"shares has {variant!r}, but the column {name!r} has only {found}")
         planned[rows] = share
     if not planned.all():
-        lacking = variants.take(np.flatnonzero(planned == 0)[:1]).listing()
-        raise ValueError(f"shares lacks {lacking}; the column {name!r} has {found}")
+        lacking = variants.label(planned.argmin())
+        raise ValueError(f"shares lacks {lacking!r}; the column {name!r} has {found}")
     return planned
 
 
@@ -80,5 +80,5 @@ def _counts_text(variants: Variants, segment: int, p: float) -> str:
     labels = keys.select([variant]).labels(len(rows))
     sizes = ", ".join(f"{label!r} has {n:,.0f}" for label, n in zip(labels, counts, strict=True))
     sizes += " and no other variant has any" * (len(rows) == 1)
-    where = "".join(f"in {name} {keys.select([name]).labels(1)[0]!r}, " for name in by)
+    where = "".join(f"in {name} {keys.select([name]).label(0)!r}, " for name in by)
     return f"{where}{sizes} (p = {p:.1g})"

@@ -279,11 +279,10 @@ class _MixtureLinkScale(LinkScale):
     def log_prob(self, t: Array) -> Array:
         return self.d._log_mix(self.each.log_prob(t[..., None] - self._shifts()))[0]
 
-    def cdf(self, t: Array) -> Array:
-        return (self.d._shares() * self.each.cdf(t[..., None] - self._shifts())).sum(-1)
-
-    def sf(self, t: Array) -> Array:
-        return (self.d._shares() * self.each.sf(t[..., None] - self._shifts())).sum(-1)
+    def tails(self, t: Array) -> Tails:
+        each = self.each.tails(t[..., None] - self._shifts())
+        below, above = ((self.d._shares() * x.cdf()).sum(-1) for x in (each, each.flipped()))
+        return Tails(log(jnp.where(below < above, below, above)), below < above)
 
     def cuts(self, p: Array, q: Array) -> Array:
         """Return those of every component, as the mixture's quantiles would miss a light one."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from prmljax.core.extras import extra
 from prmljax.data.inputs import Shape
+from prmljax.kernels import require_concrete
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,6 +19,13 @@ AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # so that a "$
 COLOURS = 10  # in Matplotlib's cycle, so the most lines that a legend can tell apart
 MOST_LINES = 50
 MOST_BARS = 2000  # more than a picture has rows of pixels
+
+
+def require_kind(plot: str, given: Any, kind: type, name: str = "") -> None:
+    """Refuse anything but a concrete object of this class, whose `name` is its own by default."""
+    if not isinstance(given, kind):
+        raise TypeError(f"{plot} needs a {name or kind.__name__}, not a {type(given).__name__}")
+    require_concrete("plot", given)
 
 
 def axes(ax: Axes | None, *, polar: bool = False, height: float = 4.0) -> Axes:

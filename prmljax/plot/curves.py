@@ -10,16 +10,11 @@ import numpy as np
 
 from prmljax.core.batched import dtype_of
 from prmljax.plot.axes import Axes, axes
-from prmljax.plot.points import density_at, is_angle, is_discrete
-from prmljax.plot.ranges import Span
+from prmljax.plot.points import Span, density_at, is_angle, is_discrete
 
 _GRID = 512
 _MOST_MARKS = 100  # a wider range of counts is drawn as a curve
 _NARROW_ARC = 0.3  # radians; a narrower range of angles gets straight axes
-
-
-def _mean_direction(angles: np.ndarray) -> float:
-    return float(np.angle(np.exp(1j * angles).mean()))
 
 
 def _wrapped(angles: np.ndarray, centre: float) -> np.ndarray:
@@ -99,7 +94,8 @@ def draw_one_dimension(
 
     The picture covers the `typical` points and the data.
     """
-    angle, discrete, centre = is_angle(d), is_discrete(d), _mean_direction(typical)
+    angle, discrete = is_angle(d), is_discrete(d)
+    centre = float(np.angle(np.exp(1j * typical).mean())) if angle else 0.0
     if angle:
         typical, data = _wrapped(typical, centre), None if data is None else _wrapped(data, centre)
     spans = Span.of(typical)

@@ -9,13 +9,18 @@ import numpy as np
 
 from prmljax.conjugate.model import ConjugateModel, is_improper
 from prmljax.data.inputs import Numbers
-from prmljax.kernels import require_concrete
-from prmljax.plot.axes import COLOURS, MOST_LINES, Axes, add_legend, member_names
+from prmljax.plot.axes import COLOURS, MOST_LINES, Axes, add_legend, member_names, require_kind
 from prmljax.plot.contours import draw_two_dimensions
 from prmljax.plot.curves import draw_curves, draw_one_dimension, set_limits
-from prmljax.plot.members import require_drawable, select_members, valid_members
-from prmljax.plot.points import dimension, read_points, typical_points
-from prmljax.plot.ranges import Span
+from prmljax.plot.points import (
+    Span,
+    dimension,
+    read_points,
+    require_drawable,
+    select_members,
+    typical_points,
+    valid_members,
+)
 
 
 def density(
@@ -89,9 +94,7 @@ def update(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['posterior', 'prior']
     """
-    if not isinstance(model, ConjugateModel):
-        raise TypeError(f"update needs a conjugate model, not a {type(model).__name__}")
-    require_concrete("plot", model)
+    require_kind("update", model, ConjugateModel, "conjugate model")
     name, posterior = next(iter(model.marginals().items()))
     if labels is None and not posterior.batch_shape:
         labels = "posterior"

@@ -6,8 +6,7 @@ import numpy as np
 
 from prmljax.data.pytree import replace
 from prmljax.fitting.shrinkage_result import Shrinkage
-from prmljax.kernels import require_concrete
-from prmljax.plot.axes import MOST_BARS, Axes, add_legend, axes, interval_name
+from prmljax.plot.axes import MOST_BARS, Axes, add_legend, axes, interval_name, require_kind
 
 _MOST_BOLD = 40  # effects
 
@@ -44,9 +43,7 @@ def shrinkage(shrunk: Shrinkage, mass: float = 0.95, *, ax: Axes | None = None) 
     >>> pj.plot.shrinkage(shrunk).get_xlabel()
     'estimate'
     """
-    if not isinstance(shrunk, Shrinkage):
-        raise TypeError(f"shrinkage needs a Shrinkage, not a {type(shrunk).__name__}")
-    require_concrete("plot", shrunk)
+    require_kind("shrinkage", shrunk, Shrinkage)
     ylabel, estimate = f"effect: mean and {interval_name(mass)}", np.asarray(shrunk.estimate)
     valid = np.flatnonzero(np.isfinite(estimate) & (np.asarray(shrunk.standard_error) >= 0))
     rows = valid[_thinned(estimate[valid])]

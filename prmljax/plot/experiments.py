@@ -13,7 +13,6 @@ from prmljax.experiments.sample_ratio import ALARM
 from prmljax.plot.axes import AS_TEXT, Axes
 from prmljax.tables.frames import Frame, frame_in_memory, totals_column, wrap_frame
 from prmljax.tables.keys.keys import Keys
-from prmljax.tables.keys.numbering import first_rows
 
 _MOST_BARS = 100
 _LIFTS = "median", "low", "high"
@@ -48,10 +47,9 @@ def experiment(readout: Frame, *, ax: Axes | Sequence[Axes] | None = None) -> li
     if not 0 < drawn.sum() <= _MOST_BARS:
         raise ValueError(f"it draws 1 to {_MOST_BARS} lifts, but the read-out has {drawn.sum():,}")
     metrics = Keys.read(frame, ["metric"], keep_nulls=True)[0]
-    ids = metrics.factorize(frame.implementation.value)
-    titles = metrics.take(first_rows(ids)).labels(len(ids))
+    metrics, ids = metrics.distinct(frame.implementation.value)
     panels, labels = _panels(ax, np.bincount(ids, drawn)), _labels(frame)
-    for i, (panel, title) in enumerate(zip(panels, titles, strict=True)):
+    for i, (panel, title) in enumerate(zip(panels, metrics.labels(len(ids)), strict=True)):
         rows = np.flatnonzero(drawn & (ids == i))
         _draw(panel, lifts[:, rows], [labels[row] for row in rows])
         panel.set_title(title, loc="left", fontsize="medium", fontweight="bold", **AS_TEXT)

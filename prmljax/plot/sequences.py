@@ -8,8 +8,16 @@ import numpy as np
 
 from prmljax.core.extras import extra
 from prmljax.data.inputs import Numbers, as_array
-from prmljax.kernels import require_concrete
-from prmljax.plot.axes import AS_TEXT, COLOURS, MOST_LINES, Axes, add_legend, axes, member_names
+from prmljax.plot.axes import (
+    AS_TEXT,
+    COLOURS,
+    MOST_LINES,
+    Axes,
+    add_legend,
+    axes,
+    member_names,
+    require_kind,
+)
 from prmljax.sequences.changepoint_filter import ChangepointFilter
 from prmljax.sequences.changepoints import Changepoints
 from prmljax.sequences.hidden_markov import HiddenMarkov
@@ -38,7 +46,7 @@ def changes(
     >>> pj.plot.changes(found, [3, 2, 15, 14]).get_ylabel()
     'posterior mean'
     """
-    _require_kind("changes", found, Changepoints)
+    require_kind("changes", found, Changepoints)
     if batch := np.shape(found.log_evidence):
         raise ValueError(f"changes draws one series, but there are {batch}; pass `found[i]`")
     probs = np.asarray(found.prob_change)
@@ -76,7 +84,7 @@ def run_length(
     >>> pj.plot.run_length(watch.update([3, 2, 15, 14])).get_xlabel()
     'steps back'
     """
-    _require_kind("run_length", watch, ChangepointFilter)
+    require_kind("run_length", watch, ChangepointFilter)
     count, steps = math.prod(watch.batch_shape), np.ravel(watch.steps)
     if not steps.any():
         raise ValueError("this filter has seen no steps, so there is nothing to draw")
@@ -124,7 +132,7 @@ def states(
     >>> pj.plot.states(chain, [1, 5, 2, 10, 5, 8]).get_xlabel()
     'step'
     """
-    _require_kind("states", chain, HiddenMarkov)
+    require_kind("states", chain, HiddenMarkov)
     probs = np.asarray(chain.smooth(x, missing="omit", **columns))
     if probs.ndim != 2:
         raise ValueError(f"states draws one series, but there are {probs.shape[1:-1]}")
@@ -144,12 +152,6 @@ def states(
         legend.set_loc("upper left")
         legend.set_bbox_to_anchor((1, 1))
     return ax
-
-
-def _require_kind(name: str, given: Any, kind: type) -> None:
-    if not isinstance(given, kind):
-        raise TypeError(f"{name} needs a {kind.__name__}, not a {type(given).__name__}")
-    require_concrete("plot", given)
 
 
 def _time_axes(ax: Axes | None, times: Any, length: int) -> tuple[Axes, np.ndarray]:

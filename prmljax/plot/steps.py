@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from prmljax.core.result import Result
-from prmljax.plot.axes import COLOURS, MOST_LINES, Axes, add_legend, axes
+from prmljax.plot.axes import COLOURS, MOST_LINES, Axes, add_legend, axes, require_kind
 
 _MOST_MARKED = 50  # steps; a longer line has no dots
 
@@ -27,9 +27,8 @@ def history(result: Result, *, ax: Axes | None = None) -> Axes:
     >>> pj.plot.history(pj.minimize(lambda x: (x - 3.0) ** 2, 0.0)).get_ylabel()
     'loss'
     """
-    if not isinstance(result, Result):
-        raise TypeError(f"history needs a Result, not a {type(result).__name__}")
-    ax, step_axis, steps = axes(ax), np.ndim(result.steps), int(np.max(result.steps))
+    require_kind("history", result, Result)
+    ax, step_axis, steps = axes(ax), np.ndim(result.steps), int(np.asarray(result.steps).max())
     marker = "." if steps <= _MOST_MARKED else ""
     lines: list = []
     count = 0  # of the numbers that each step records, drawn or not

@@ -125,6 +125,15 @@ def totals_column(frame: nw.DataFrame, name: str) -> np.ndarray:
     return np.asarray(frame[name].cast(nw.Float64).fill_null(0.0).to_numpy(), float)
 
 
+def renamed(frame: nw.DataFrame, ours: Sequence[str], theirs: Sequence[str]) -> nw.DataFrame:
+    """Return a query's key columns under the user's names. A constant key has no such name."""
+    return frame.select(ours).rename(dict(zip(ours, theirs, strict=False)))
+
+
+def holds_numbers(dtype: Any) -> bool:
+    return bool(dtype.is_numeric() or dtype == nw.Boolean)
+
+
 def row_name(rows: nw.DataFrame | nw.Series, row: int) -> str:
     """Name a row for a message: by its position, and by its pandas label if that differs."""
     index = nw.maybe_get_index(rows)

@@ -75,7 +75,7 @@ def factors_for(keys: Keys, factor: Any) -> np.ndarray:
     rows = frame_in_memory(factor)
     given, backend = Keys.read(rows, names, keep_nulls=True)[0], rows.implementation.value
     if len(twice := np.flatnonzero(given.factorize(backend) != np.arange(len(given)))):
-        raise ValueError(f"there are two factors for the key {given.take(twice[:1]).listing()}")
+        raise ValueError(f"there are two factors for the key {given.label(twice[0])!r}")
     places = given.find(keys.select(names), backend)
     if len(lacking := np.flatnonzero(places < 0)):
         raise ValueError(
@@ -83,7 +83,7 @@ def factors_for(keys: Keys, factor: Any) -> np.ndarray:
         )
     values = np.asarray(as_array("factor", rows[others[0]].to_native()), float)[places]
     if len(bad := np.flatnonzero(~unit_interval.contains(values))):
-        found = f"is {values[bad[0]]} for the key {keys.take(bad[:1]).listing()}"
+        found = f"is {values[bad[0]]} for the key {keys.label(bad[0])!r}"
         raise ValueError(f"factor must be {unit_interval}, but {found}")
     return values
 

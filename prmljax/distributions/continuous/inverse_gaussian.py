@@ -161,17 +161,11 @@ class _Log(LinkScale):
     def centre(self) -> Array:
         return jnp.log(self.d.loc)
 
-    def _tails(self, t: Array) -> Tails:
+    def tails(self, t: Array) -> Tails:
         return special.at_offset(self.d._root(self.d.loc), t)[0]
 
     def log_prob(self, t: Array) -> Array:
         return special.offset_log_prob(self.d._root(self.d.loc), t)
-
-    def cdf(self, t: Array) -> Array:
-        return self._tails(t).cdf()
-
-    def sf(self, t: Array) -> Array:
-        return self._tails(t).flipped().cdf()
 
     def quantile(self, p: Array, q: Array) -> Array:
         return special.offset_quantile(self.d._root(self.d.loc), p, q)

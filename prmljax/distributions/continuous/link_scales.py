@@ -6,6 +6,7 @@ from jax import Array
 from prmljax.core.link_scale import LinkScale
 from prmljax.numerics.elementary import LARGEST_EXPONENT, divide, log_ratio
 from prmljax.numerics.special import quantiles
+from prmljax.numerics.special.tails import Tails
 
 
 class BetaLogit(LinkScale):
@@ -20,8 +21,8 @@ class BetaLogit(LinkScale):
     def log_prob(self, t: Array) -> Array:
         return quantiles.beta_offset_log_prob(self.d.alpha, self.d.beta, t)
 
-    def cdf(self, t: Array) -> Array:
-        return quantiles.beta_at_offset(self.d.alpha, self.d.beta, t)[0].cdf()
+    def tails(self, t: Array) -> Tails:
+        return quantiles.beta_at_offset(self.d.alpha, self.d.beta, t)[0]
 
     def quantile(self, p: Array, q: Array) -> Array:
         return quantiles.beta_offset(self.d.alpha, self.d.beta, p, q)
@@ -39,8 +40,8 @@ class GammaLog(LinkScale):
     def log_prob(self, t: Array) -> Array:
         return quantiles.gamma_offset_log_prob(self.d.concentration, t)
 
-    def cdf(self, t: Array) -> Array:
-        return quantiles.gamma_at_offset(self.d.concentration, t)[0].cdf()
+    def tails(self, t: Array) -> Tails:
+        return quantiles.gamma_at_offset(self.d.concentration, t)[0]
 
     def quantile(self, p: Array, q: Array) -> Array:
         return quantiles.gamma_offset(self.d.concentration, p, q)
@@ -56,8 +57,8 @@ class InverseGammaLog(GammaLog):
     def log_prob(self, t: Array) -> Array:
         return super().log_prob(-t)
 
-    def cdf(self, t: Array) -> Array:
-        return 1 - super().cdf(-t)
+    def tails(self, t: Array) -> Tails:
+        return super().tails(-t).flipped()
 
     def quantile(self, p: Array, q: Array) -> Array:
         return -super().quantile(q, p)
@@ -78,11 +79,8 @@ class WeibullLog(LinkScale):
     def log_prob(self, t: Array) -> Array:
         return jnp.log(self.d.concentration) + self.d.concentration * t - self._hazard(t)
 
-    def cdf(self, t: Array) -> Array:
-        return -jnp.expm1(-self._hazard(t))
-
-    def sf(self, t: Array) -> Array:
-        return jnp.exp(-self._hazard(t))
+    def tails(self, t: Array) -> Tails:
+        return Tails(-self._hazard(t), jnp.array(False))
 
     def quantile(self, p: Array, q: Array) -> Array:
         return divide(jnp.log(-quantiles.log_levels(p, q)[1]), self.d.concentration)

@@ -69,6 +69,10 @@ class Keys:
         each = [c.labels(most) for c in self.columns]
         return each[0] if len(each) == 1 else list(zip(*each, strict=True))
 
+    def label(self, row: Any) -> Any:
+        """Return one row's key for display."""
+        return self.take(np.array([row])).labels(1)[0]
+
     def listing(self, most: int = 5) -> str:
         """Write the first keys, and the number of the rest, for a message."""
         return quoted_list(self.labels(most), len(self))
@@ -86,6 +90,11 @@ class Keys:
         for more in others:  # one at a time, as a product of all their sizes could overflow
             ids = pair_ids(ids, more, backend)
         return ids.astype(np.int32, copy=False)
+
+    def distinct(self, backend: Any) -> tuple[Self, np.ndarray]:
+        """Return each key once, as they first appear, and each row's index among those."""
+        ids = self.factorize(backend)
+        return self.take(first_rows(ids)), ids
 
     def sort_order(self, backend: str) -> np.ndarray:
         """Return the indices that sort the rows by their values, with nulls last."""
@@ -108,9 +117,8 @@ class Keys:
 
         It returns all the keys, and the index among them of each row of `other`.
         """
-        both = self.concat([self, other], backend)
-        ids = both.factorize(backend)
-        return both.take(first_rows(ids)), ids[len(self) :]
+        keys, ids = self.concat([self, other], backend).distinct(backend)
+        return keys, ids[len(self) :]
 
     def find(self, other: Self, backend: str) -> np.ndarray:
         """Return the index of each row of `other` among these distinct keys, or −1."""

@@ -10,8 +10,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from prmljax.data.inputs import warn
-from prmljax.decisions.lift import contrast_of
-from prmljax.decisions.loss import best_and_loss
+from prmljax.decisions.best import best_and_loss, check_best
+from prmljax.decisions.comparison import contrast_of
 from prmljax.numerics.special.links import IDENTITY
 from prmljax.pooling.mixing import mix_intervals
 from prmljax.tables.keys.keys import Keys
@@ -29,8 +29,7 @@ def compare_variants(
 ) -> dict[str, np.ndarray]:
     """Return the columns of `KeyedModel.compare`. The options are as for `lifts`."""
     readout.require_quantiles(mass=options["mass"], rope=options["rope"])
-    if best not in ("max", "min"):
-        raise ValueError(f"best must be 'max' or 'min', but is {best!r}")
+    check_best(best)
     keys = readout.keys
     is_baseline = baseline_mask(keys.select([variant]), baseline, backend)
     experiment = keys.select([name for name in keys.names if name != variant]).factorize(backend)
@@ -54,21 +53,20 @@ def baseline_mask(variants: Keys, baseline: Any, backend: Any) -> np.ndarray:
     """Return which rows of one key column hold the baseline, or raise if none does."""
     found = mask_of_value(variants, baseline, backend)
     if not found.any():
-        distinct = variants.take(first_rows(variants.factorize(backend)))
         raise ValueError(
             f"the baseline {baseline!r} is not in the column {variants.names[0]!r}, which has "
-            f"{variants.columns[0].kind}: {distinct.listing(20)}"
+            f"{variants.columns[0].kind}: {variants.distinct(backend)[0].listing(20)}"
         )
     return found
 
 
 def mask_of_value(variants: Keys, value: Any, backend: Any) -> np.ndarray:
     """Return which rows of one key column are equal to a Python value."""
-    (name,), ids = variants.names, variants.factorize(backend)
+    (name,), (distinct, ids) = variants.names, variants.distinct(backend)
     value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
     try:
         wanted = Keys.read(nw.new_series(name, [value], backend=backend).to_frame(), [name])[0]
-        (found,) = variants.take(first_rows(ids)).find(wanted, backend)
+        (found,) = distinct.find(wanted, backend)
     except (TypeError, ValueError, OverflowError):  # it is no key, or one of another kind
         found = -1
     return ids == found

@@ -19,24 +19,20 @@ def _cell(key: Any) -> str:
 
 
 def table_text(model_name: str, head: Readout, count: np.ndarray) -> str:
-    """Return a table's repr, given the readout of its first keys and every key's count."""
+    """Return a table's repr, given the readout of its first keys and every key's count.
+
+    It shows moments, as quantiles would compile slowly.
+    """
+    columns = [(str.ljust, [_cell(c.name), *map(_cell, c.labels(ROWS))]) for c in head.keys.columns]
+    columns.append((str.rjust, ["count", *(f"{x:,.7g}" for x in count[head.source[:ROWS]])]))
+    for name in "mean", "std":
+        values = getattr(head.posteriors.moments, name)[head.index[:ROWS]]
+        columns.append((str.rjust, [name, *(f"{x:.4g}" for x in values)]))
+    cells = [[pad(x, max(map(len, texts))) for x in texts] for pad, texts in columns]
     keys = f"{len(count):,} key{'s' * (len(count) != 1)}"
     title = f"KeyedModel of {model_name} with {keys}: {head.name}"
     more = ["…"] * (max(len(count), len(head.keys)) > ROWS)
-    return "\n".join([title, *_lines(head, count), *more])
-
-
-def _lines(readout: Readout, count: np.ndarray) -> list[str]:
-    """Return aligned lines of keys, counts and moments. Quantiles would compile slowly."""
-    columns = [
-        (str.ljust, [_cell(c.name), *map(_cell, c.labels(ROWS))]) for c in readout.keys.columns
-    ]
-    columns.append((str.rjust, ["count", *(f"{x:,.7g}" for x in count[readout.source[:ROWS]])]))
-    for name in "mean", "std":
-        values = getattr(readout.posteriors.moments, name)[readout.index[:ROWS]]
-        columns.append((str.rjust, [name, *(f"{x:.4g}" for x in values)]))
-    cells = [[pad(x, max(map(len, texts))) for x in texts] for pad, texts in columns]
-    return ["  ".join(row) for row in zip(*cells, strict=True)]
+    return "\n".join([title, *map("  ".join, zip(*cells, strict=True)), *more])
 
 
 def total_columns(statistics: KeyStatistics, layout: ColumnLayout) -> dict[str, np.ndarray]:

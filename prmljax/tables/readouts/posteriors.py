@@ -127,10 +127,8 @@ class Posteriors:
         for wide in np.unique(narrow).tolist():
             rows = np.flatnonzero(narrow == wide)
             with float64_if(wide):
-                part = f(
-                    on_device(take_members(members[rows], self.batch)), *(x[rows] for x in others)
-                )
-                part = np.asarray(part)
+                batch = on_device(take_members(members[rows], self.batch))
+                part = np.asarray(f(batch, *(x[rows] for x in others)))
             found = np.empty((len(members), *part.shape[1:])) if found is None else found
             found[rows] = part
         return found
@@ -146,12 +144,11 @@ class Posteriors:
         if hdi or mass == 1 or not isinstance(d, Univariate):
             solve = partial(_by_public_methods, mass=mass, hdi=hdi)
         elif _solves_on_link_scale(d):
+            offsets = _solve_quantiles(in_jax_precision(d), mass).T
+            link = self.moments.centre + np.array(offsets, float, order="C")
+            link[:, ~valid] = np.nan
+            is_log = d._link_scale.link is LOG
             with np.errstate(over="ignore"):
-                link = self.moments.centre + np.array(
-                    _solve_quantiles(in_jax_precision(d), mass).T, float, order="C"
-                )
-                link[:, ~valid] = np.nan
-                is_log = d._link_scale.link is LOG
                 return np.exp(link, out=link) if is_log else 1 / (1 + np.exp(-link))
         else:
             solve = partial(_solve_quantiles, mass=mass)

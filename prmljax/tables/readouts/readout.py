@@ -17,9 +17,10 @@ from prmljax.tables.keys.column import KeyColumn
 from prmljax.tables.keys.keys import Keys
 from prmljax.tables.readouts.posteriors import Posteriors
 
+SUMMARY_COLUMNS = "mean", "std", "median", "low", "high"
 LIFT_COLUMNS = "prob_greater", "median", "low", "high", "prob_equivalent"
 COMPARE_COLUMNS = *LIFT_COLUMNS, "prob_best", "expected_loss"
-RESULT_COLUMNS = {"term", "count", "mean", "std", *COMPARE_COLUMNS}
+RESULT_COLUMNS = {"term", "count", *SUMMARY_COLUMNS, *COMPARE_COLUMNS}
 TermNames = Callable[[int], Sequence[str]]
 """A function from the length of a vector unknown to the names of its entries."""
 
@@ -84,9 +85,8 @@ class Readout:
             labels = KeyColumn("term", "strings", list(term_names(d.batch_shape[1])))
             keys = Keys((*keys.take(source).columns, labels.take(term)))
             index = index[source] * d.batch_shape[1] + term
-        return cls(
-            name, keys, source, index, Posteriors.of(with_summaries(flatten_batch(d)), in_float64)
-        )
+        posteriors = Posteriors.of(with_summaries(flatten_batch(d)), in_float64)
+        return cls(name, keys, source, index, posteriors)
 
     @property
     def posterior(self) -> Any:
@@ -103,14 +103,9 @@ class Readout:
                 raise ValueError(f"{name} must be one number, but has shape {np.shape(x)}")
 
     def summary(self, mass: float, hdi: bool = False) -> dict[str, np.ndarray]:
-        """Return the columns `mean`, `std`, `median`, `low` and `high`."""
+        """Return the `SUMMARY_COLUMNS` of each row."""
         self.require_quantiles(mass=mass)
-        moments, (median, low, high) = self.posteriors.moments, self.posteriors.quantiles(mass, hdi)
-        found = {
-            "mean": moments.mean,
-            "std": moments.std,
-            "median": median,
-            "low": low,
-            "high": high,
-        }
-        return {name: np.asarray(x, float).take(self.index) for name, x in found.items()}
+        moments = self.posteriors.moments
+        found = moments.mean, moments.std, *self.posteriors.quantiles(mass, hdi)
+        pairs = zip(SUMMARY_COLUMNS, found, strict=True)
+        return {name: np.asarray(x, float).take(self.index) for name, x in pairs}

@@ -14,7 +14,6 @@ from prmljax.data.statistics import CensoredDurations
 from prmljax.data.wide import two_parts
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.tables.keys.keys import Keys
-from prmljax.tables.keys.numbering import first_rows
 from prmljax.tables.statistics.distinct import distinct_rows
 from prmljax.tables.statistics.sums import BUILT_IN_SUMS, NamedArrays, Sums
 
@@ -176,10 +175,10 @@ class KeyedSums(NamedTuple):
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """Merge the statistics of equal keys, so that each key comes once."""
-        keys = Keys.concat([part.keys for part in parts], backend := parts[-1].backend)
-        ids = keys.factorize(backend)
-        rows, stats = first_rows(ids), KeyStatistics.concat([part.statistics for part in parts])
-        return cls(keys.take(rows), stats.pooled(ids, len(rows)), backend)
+        backend = parts[-1].backend
+        keys, ids = Keys.concat([part.keys for part in parts], backend).distinct(backend)
+        stats = KeyStatistics.concat([part.statistics for part in parts])
+        return cls(keys, stats.pooled(ids, len(keys)), backend)
 
     def take(self, rows: np.ndarray) -> Self:
         return self._replace(keys=self.keys.take(rows), statistics=self.statistics.take(rows))

@@ -9,14 +9,13 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from prmljax.tables.frames import Frame, collect, frame_in_memory, wrap_frame
+from prmljax.tables.frames import Frame, collect, frame_in_memory, holds_numbers, wrap_frame
 from prmljax.tables.keys.keys import Keys
 from prmljax.tables.keys.numbering import is_dense
 from prmljax.tables.statistics.key_statistics import KeyedSums, sums_for
 from prmljax.tables.summing.arguments import UpdateCall
-from prmljax.tables.summing.in_engine import needs_pivots, sum_in_engine
+from prmljax.tables.summing.in_engine import Query, needs_pivots
 from prmljax.tables.summing.in_memory import CheckedRows
-from prmljax.tables.summing.lazy_rows import holds_numbers
 
 _BATCH = 2**18  # rows that a user's model gets at a time
 _WORTH_A_QUERY = 2**14  # the fewest rows that Polars sums sooner than NumPy does
@@ -31,12 +30,12 @@ def group_and_sum(given: Frame, by: Sequence[str], call: UpdateCall) -> KeyedSum
     frame = wrap_frame(given, [*by, *call.columns])
     built_in = sums_for(call.model).built_in
     if isinstance(frame, nw.LazyFrame):
-        return sum_in_engine(frame, by, call) if built_in else _sum_batches(frame, by, call)
+        return Query(frame, by, call).run().sorted() if built_in else _sum_batches(frame, by, call)
     if built_in and _suits_polars(frame, by, call):
         order = nw.generate_temporary_column_name(8, frame.columns)
         numbered = nw.from_native(frame.to_native().lazy().with_row_index(order))
         with suppress(ValueError):  # the rows are read again below, to name the bad one
-            return sum_in_engine(numbered, by, call, order)
+            return Query(numbered, by, call, order).run()
     return CheckedRows.read(frame, by, call).summed()
 
 

@@ -5,12 +5,11 @@ No raw row comes back: only a row for each key, or for each of a key's classes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from prmljax.tables.frames import collect, totals_column
+from prmljax.tables.frames import collect, renamed, totals_column
 from prmljax.tables.keys.keys import Keys
 from prmljax.tables.statistics.key_statistics import KeyedSums, KeyStatistics, sums_for
 from prmljax.tables.statistics.sums import MomentSums, NamedArrays
@@ -22,20 +21,18 @@ from prmljax.tables.summing.values import class_codes
 _EPSILON = float(np.finfo(float).eps)
 
 
-@dataclass(frozen=True, eq=False)
-class _Query:
-    """The query that sums a lazy frame for one call of `update`.
+class Query:
+    """The query that sums a lazy frame by key, for one call of `update`.
 
-    Each way of summing returns the engine's result, which holds the keys, and the statistics.
+    Each way of summing returns the engine's result, which holds the keys, and the statistics. The
+    keys come in any order, unless the column `order` numbers the rows.
     """
 
-    rows: LazyRows
-    order: str | None = None
-    """A column that numbers the rows, if the keys are to come as they first appear."""
-
-    @property
-    def call(self) -> UpdateCall:
-        return self.rows.call
+    def __init__(
+        self, frame: nw.LazyFrame, by: Sequence[str], call: UpdateCall, order: str | None = None
+    ) -> None:
+        self.rows, self.call, self.order = LazyRows(frame, by, call), call, order
+        self.frame = self.rows.selected(**({"order": nw.col(order)} if order else {}))
 
     @np.errstate(all="ignore")  # bad rows and overflow are reported afterwards
     def run(self) -> KeyedSums:
@@ -56,11 +53,6 @@ class _Query:
         stats = stats if present.all() else stats.take(np.flatnonzero(present))
         return KeyedSums(keys, stats, found.implementation.value)
 
-    def _frame(self, **more: nw.Expr) -> nw.LazyFrame:
-        """Return the good rows' values, under names of our own, and which rows are bad."""
-        order = {"order": nw.col(self.order)} if self.order else {}
-        return self.rows.selected(**order, **more)
-
     def _aggregate(self, frame: nw.LazyFrame, *by: str, **totals: nw.Expr) -> nw.DataFrame:
         """Collect the totals for each key, with `count` and the number of `bad` rows."""
         totals |= self.rows.counts()
@@ -75,7 +67,7 @@ class _Query:
         entries = {name: x if isinstance(x, list) else [x] for name, x in terms.items()}
         flat = {f"{name}_{i}": x for name, each in entries.items() for i, x in enumerate(each)}
         flat = flat if weights is None else {name: weights * x for name, x in flat.items()}
-        frame = self._frame().with_columns(**flat)
+        frame = self.frame.with_columns(**flat)
         found = self._aggregate(frame, **{name: nw.col(name).sum() for name in flat})
         arrays = {"count": totals_column(found, "count")}
         for name, each in entries.items():
@@ -85,7 +77,7 @@ class _Query:
 
     def _count_classes(self) -> tuple[nw.DataFrame, NamedArrays]:
         """Count each key's rows of each class. Each count is then a weighted row on the host."""
-        found, classes = self._aggregate(self._frame(), "x"), self.call.layout.classes
+        found, classes = self._aggregate(self.frame, "x"), self.call.layout.classes
         codes = class_codes(found, "x", classes) if classes else totals_column(found, "x")
         rows, weights = np.arange(len(found)), totals_column(found, "count")
         return found, statistics_by_id(self.call, rows, len(rows), weights, (np.nan_to_num(codes),))
@@ -93,7 +85,7 @@ class _Query:
     def _engine_moments(self) -> tuple[nw.DataFrame, NamedArrays]:
         """Take unweighted scalars' moments from the engine's own variance, which is stable."""
         (x,) = self.rows.columns
-        found = self._aggregate(self._frame(), mean=x.mean(), variance=x.var(ddof=0))
+        found = self._aggregate(self.frame, mean=x.mean(), variance=x.var(ddof=0))
         count, mean, variance = (
             totals_column(found, name) for name in ("count", "mean", "variance")
         )
@@ -133,7 +125,7 @@ class _Query:
 
         The further columns `earlier` and `joined` count the rows that each of the two passes saw.
         """
-        frame, on = self._frame(), list(map(nw.col, self.rows.keys))
+        frame, on = self.frame, list(map(nw.col, self.rows.keys))
         if self.call.missing == "keep":  # a join does not match nulls
             on = [x for key in on for x in (key.cast(nw.String).fill_null(""), key.is_null())]
         left, right = ([f"{side}_{i}" for i in range(len(on))] for side in ("left", "right"))
@@ -158,7 +150,7 @@ class _Query:
     def _checked_keys(self, found: nw.DataFrame) -> tuple[Keys, np.ndarray]:
         """Return the keys of the groups, and which are present. Raise if any row was bad."""
         by, bad = self.rows.by, totals_column(found, "bad")
-        columns = self.rows.named_keys(found)
+        columns = renamed(found, self.rows.keys, by)
         keys, present = Keys.read(columns, by, keep_nulls=self.call.missing == "keep")
         lost = ~present & (totals_column(found, "count") + bad > 0)
         if not self.call.omit and lost.any():
@@ -182,11 +174,3 @@ def _mean_lost_digits(stats: NamedArrays) -> bool:
     count, scatter = stats["count"], stats["scatter"]
     rounding = _EPSILON / math.sqrt(12) * np.sqrt(count) * abs(stats["mean"])
     return bool(((rounding * count > 1e-4 * np.sqrt(scatter)) & (scatter > 0)).any())
-
-
-def sum_in_engine(
-    frame: nw.LazyFrame, by: Sequence[str], call: UpdateCall, order: str | None = None
-) -> KeyedSums:
-    """Sum a lazy frame by key. The keys come sorted, unless `order` numbers the rows."""
-    groups = _Query(LazyRows(frame, by, call), order).run()
-    return groups if order else groups.sorted()

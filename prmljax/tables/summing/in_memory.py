@@ -15,7 +15,7 @@ from prmljax.data.inputs import OMIT_HINT
 from prmljax.tables.batches import on_device
 from prmljax.tables.frames import quoted_list, row_name
 from prmljax.tables.keys.keys import Keys
-from prmljax.tables.keys.numbering import first_rows, spread_ids
+from prmljax.tables.keys.numbering import spread_ids
 from prmljax.tables.keys.reading import RowNamer, decode_categories, missing_rows
 from prmljax.tables.statistics.by_id import sum_by, sum_terms
 from prmljax.tables.statistics.key_statistics import KeyedSums, KeyStatistics, sums_for
@@ -87,10 +87,9 @@ class CheckedRows:
 
     def summed(self) -> KeyedSums:
         """Sum the rows by key, with the keys in order of first appearance."""
-        ids = self.keys.factorize(self.backend)
-        keys, schema = self.keys.take(first_rows(ids)), self.call.schema
+        keys, ids = self.keys.distinct(self.backend)
         ids, weights = spread_ids(ids, self.present), self.weights
-        columns = schema.used(self.columns, weights)
+        columns = self.call.schema.used(self.columns, weights)
         weights = None if weights is None else np.broadcast_to(weights, ids.shape)
         if self.skipped is not None:
             rows = np.flatnonzero(~self.skipped)

@@ -11,7 +11,7 @@ import numpy as np
 
 from prmljax.data.constraints import Each, nonnegative, sample_size
 from prmljax.data.inputs import OMIT_HINT
-from prmljax.tables.frames import collect, quoted_list, totals_column
+from prmljax.tables.frames import collect, holds_numbers, quoted_list, renamed, totals_column
 from prmljax.tables.keys.keys import Keys
 from prmljax.tables.statistics.key_statistics import sums_for
 from prmljax.tables.statistics.sums import BinarySums, ClassSums
@@ -35,11 +35,7 @@ class Rule(NamedTuple):
 
 def key_example(keys: Keys, row: int) -> str:
     """Write ", as for the key ..." for a message, or nothing if there is no key column."""
-    return f", as for the key {keys.take(np.array([row])).listing()}" if keys.columns else ""
-
-
-def holds_numbers(dtype: Any) -> bool:
-    return bool(dtype.is_numeric() or dtype == nw.Boolean)
+    return f", as for the key {keys.label(row)!r}" if keys.columns else ""
 
 
 def _within(x: nw.Expr, dtype: Any, rule: Any) -> Iterator[nw.Expr]:
@@ -161,10 +157,6 @@ class LazyRows:
         count = first.count() if self.weights is None else self.weights.sum()
         return {"count": count, "bad": nw.col("bad").sum() if self.skips else nw.len() - count}
 
-    def named_keys(self, found: nw.DataFrame) -> nw.DataFrame:
-        """Return the key columns of a result, under the user's names."""
-        return found.select(self.keys).rename(dict(zip(self.keys, self.by, strict=False)))
-
     def error(self, some_key: str) -> ValueError:
         """Return the error for bad rows. A second query finds which rule they break."""
         broken = [~_every([rule.kept]) for rule in self.rules]
@@ -173,7 +165,7 @@ class LazyRows:
         frame = self.frame.select(**self._key_columns(), **flags)
         found = collect(frame.group_by(self.keys).agg(nw.col(*flags).sum()))
         keep = self.call.missing == "keep"
-        keys, present = Keys.read(self.named_keys(found), self.by, keep_nulls=keep)
+        keys, present = Keys.read(renamed(found, self.keys, self.by), self.by, keep_nulls=keep)
         for name, rule in zip(flags, self.rules, strict=True):
             counts = totals_column(found, name)[present]
             if total := int(counts.sum()):
