@@ -1,6 +1,5 @@
 """The lines and bars that each plot puts on its axes agree with SciPy's distributions."""
 
-import io
 import sys
 
 import jax
@@ -13,6 +12,7 @@ import prmljax as pj
 from tests.user_families import InverseGaussian
 
 plt = pytest.importorskip("matplotlib.pyplot")
+FigureCanvasAgg = pytest.importorskip("matplotlib.backends.backend_agg").FigureCanvasAgg
 pytestmark = pytest.mark.logic
 
 ODD = ["$5 to $9", r"$\nonsense{$", "_hidden"]
@@ -25,7 +25,8 @@ def _every_figure_renders_with_labelled_axes():
     figures = list(map(plt.figure, plt.get_fignums()))
     plt.close("all")
     for figure in figures:
-        figure.savefig(io.BytesIO(), dpi=30)
+        figure.set_dpi(30)
+        FigureCanvasAgg(figure).draw()
         assert figure.axes[0].get_xlabel()
 
 
@@ -171,10 +172,10 @@ def test_arrays_are_drawn_as_their_marginals(make, draw):
 def test_shrunken_effects_are_drawn_against_their_estimates():
     x = np.r_[30, np.nan, -20, np.random.default_rng(0).normal(size=5000)]
     shrunk = pj.adaptive_shrinkage(x, 1.0, missing="omit")
-    ax = pj.plot.shrinkage(shrunk, 0.9)
+    ax, mean = pj.plot.shrinkage(shrunk, 0.9), np.asarray(shrunk.mean)[2::-2]
     assert ax.get_title().endswith("of 5,002 effects")
     assert legend(ax) == ["lfsr ≥ 0.1", "lfsr < 0.1"]
-    np.testing.assert_allclose(ax.lines[-1].get_xydata().T, [[-20, 30], shrunk.mean[2::-2]], 1e-5)
+    np.testing.assert_allclose(ax.lines[-1].get_xydata().T, [[-20, 30], mean], 1e-5)
     ends = np.array(ax.collections[-1].get_segments())[..., 1].T
     np.testing.assert_allclose(ends, np.array(shrunk.interval(0.9))[:, 2::-2], 1e-5)
     ax = pj.plot.intervals(pj.adaptive_shrinkage(x[[0, 2]], 1.0), ["$a", "b"])

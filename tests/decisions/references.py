@@ -24,7 +24,7 @@ def parts_of(d):
 
 
 def at_score(d, z):
-    return np.where(z < 0, d.ppf(special.ndtr(z)), d.isf(special.ndtr(-z)))
+    return np.piecewise(special.ndtr(-abs(z)), [z < 0], [d.ppf, d.isf])
 
 
 def expect(d, f, corners=()):

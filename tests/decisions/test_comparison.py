@@ -10,6 +10,12 @@ from tests.oracle import log_uniform
 from tests.tracing import assert_plain_float32
 
 
+@pytest.fixture(autouse=True)
+def _short_blocks(resize):
+    """Few copies then fill a block, which saves time in unoptimised code."""
+    resize(members=2**10)
+
+
 def tolerance(dtype):
     return 1e-5 if dtype == np.float32 else 1e-9
 
@@ -82,8 +88,8 @@ def test_refusals():
             pj.prob_greater(pj.Normal(0, 1), d)
     with pytest.raises(ValueError, match="last batch axis"):
         pj.prob_best(pj.Normal(0, 1))
-    chances = jax.jit(lambda s: pj.prob_best(pj.Normal(0, s)))(np.array([[1, -1], [1, 2]]))
-    np.testing.assert_allclose(chances, [[np.nan, np.nan], [0.5, 0.5]], atol=1e-6)
+    unchecked = jax.jit(pj.Normal)(0, np.array([[1, -1, 1, 1], [2, 2, 2, 2]]))
+    np.testing.assert_allclose(pj.prob_best(unchecked), [[np.nan] * 4, [0.25] * 4], atol=1e-6)
 
 
 @pytest.mark.logic

@@ -10,6 +10,12 @@ from tests.decisions.references import Blend, contrast_cdf
 from tests.tracing import assert_plain_float32
 
 
+@pytest.fixture(autouse=True)
+def _short_blocks(resize):
+    """Up to 48 members then share the programs of 4."""
+    resize(members=2**10)
+
+
 def assert_read_out(got, pairs, relative, rope, atol=2e-5):
     """A quantile may also be off by a few roundings of itself. `atol` may be one for each pair."""
     columns = got.prob_greater, got.prob_equivalent, got.median, got.low, got.high
@@ -37,8 +43,9 @@ BETAS = np.array(
 
 
 def compare_betas(rows, relative):
+    """With a rope for each pair, it has the programs of a table's `compare`."""
     a, b, c, d = rows.T
-    return pj.compare(pj.Beta(a, b), pj.Beta(c, d), relative=relative, rope=0.01)
+    return pj.compare(pj.Beta(a, b), pj.Beta(c, d), relative=relative, rope=[0.01] * len(a))
 
 
 def beta_pairs(rows):
@@ -64,7 +71,8 @@ def test_differences_of_betas_up_to_a_hundred_million_rows():
 def test_far_locations_heavy_tails_and_a_point():
     """The difference of two Cauchy variables is another, whose scale is the sum of theirs."""
     loc, scale = np.array([1e6, 1e6 + 2, 1e6]), np.array([1e-3, 1, 1e-9])
-    got = pj.compare(pj.StudentT(1, loc, scale), pj.StudentT(1, 1e6, 1e-2), mass=0.9, rope=1e-2)
+    baseline = pj.StudentT(1, [1e6] * 3, 1e-2)
+    got = pj.compare(pj.StudentT(1, loc, scale), baseline, mass=0.9, rope=[1e-2] * 3)
     want = stats.cauchy(loc - 1e6, scale + 1e-2)
     found = np.array([got.median, got.low, got.high], float)
     np.testing.assert_allclose(want.cdf(found).T, [[0.5, 0.05, 0.95]] * 3, atol=2e-5)
@@ -84,9 +92,10 @@ def test_the_ratio_of_gammas_is_a_beta_prime():
 
 @pytest.mark.logic
 def test_a_lift_over_a_baseline_of_either_sign():
-    x, y = np.array([[-9, 1, 105, 3], [-10, 0.5, 100, 4]])
-    with pytest.warns(UserWarning, match=r"holds 0 for 1 of 4 members, first \[1\]"):
-        got = pj.compare(pj.Normal(x, 0.5), pj.Normal(y, 1), relative=True, rope=0.1)
+    x, y = np.array([[-9, 1, 105, 3, -2], [-10, 0.5, 100, 4, -0.3]])
+    p, q = pj.StudentT(np.inf, x, 0.5), pj.StudentT(np.inf, y, 1)
+    with pytest.warns(UserWarning, match=r"holds 0 for 2 of 5 members, first \[1\]"):
+        got = pj.compare(p, q, relative=True, rope=[0.1] * 5)
     pairs = [(stats.norm(a, 0.5), stats.norm(b, 1)) for a, b in zip(x, y, strict=True)]
     assert_read_out(got, pairs, True, 0.1)
 

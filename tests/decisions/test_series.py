@@ -22,7 +22,7 @@ def test_a_series_that_says_it_holds_does(dtype):
     logit = t + np.log(a / b)
     below = special.betainc(a, b, special.expit(logit))
     want = np.where(logit < 0, below, special.betaincc(b, a, special.expit(-logit)))
-    error, ok = abs(jax.jit(type(found).below)(found, t) - want).max(0), np.asarray(found.ok)
+    error, ok = abs(np.asarray(found.below(t.astype(dtype))) - want).max(0), np.asarray(found.ok)
     assert error[ok].max() < (1e-5 if dtype == np.float32 else 1e-8) < error[~ok].max()
     assert ok[np.minimum(a, b) >= 1].mean() > 0.95
 

@@ -1,6 +1,6 @@
 """Intervals cover as often as they claim, and a planned size gives the planned power.
 
-Each simulation is one call, with a segment for each of its experiments.
+Each simulation is one call, with a row for each unit and a segment for each of its experiments.
 """
 
 import numpy as np
@@ -22,19 +22,27 @@ from tests.experiments.shops import (
 )
 from tests.tables.frames import only_intervals
 
-pytestmark = [pytest.mark.logic, pytest.mark.xdist_group("tables")]
+pytestmark = pytest.mark.xdist_group("decisions")
 RUNS = 1000
 
 
 @pytest.fixture(autouse=True)
-def _only_intervals(monkeypatch):
+def _only_intervals_in_the_shortest_blocks(monkeypatch, resize):
+    resize(members=2**6)
     only_intervals(monkeypatch)
 
 
 def repeated(columns, users, metrics=METRICS, **options):
     """The treated rows of the read-out, in which each run of `users` users is an experiment."""
-    frame = pl.DataFrame(columns | {"run": columns["user"] // users})
-    return read_out(frame, metrics, by="run", **options).query("arm == 1")
+    frame = pl.DataFrame(columns | {"run": np.arange(len(columns["arm"])) // users})
+    return read_out(frame, metrics, unit=None, by="run", **options).query("arm == 1")
+
+
+def shoppers(rng, users, *factors):
+    """Each user's totals of the `events`."""
+    rows = events(rng, users, *factors)
+    totals = {k: np.bincount(rows["user"], np.nan_to_num(rows[k])) for k in ("ordered", "revenue")}
+    return totals | {k: rows[k][:users] for k in ("arm", "spent_before")}
 
 
 def assert_misses(found, truth, least=0.035, most=0.065):
@@ -48,12 +56,9 @@ def assert_misses(found, truth, least=0.035, most=0.065):
 def splits(seed, users=2000):
     """The read-outs of 1,000 random halvings of one population."""
     rng = np.random.default_rng(seed)
-    rows = events(rng, users)
+    columns = {name: np.tile(x, RUNS) for name, x in shoppers(rng, users).items()}
     arms = rng.permuted(np.tile(np.arange(users) % 2, (RUNS, 1)), axis=1)
-    columns = {name: np.tile(x, RUNS) for name, x in rows.items()}
-    columns["user"] = (rows["user"] + users * np.arange(RUNS)[:, None]).ravel()
-    columns["arm"] = arms[:, rows["user"]].ravel()
-    return repeated(columns, users)
+    return repeated(columns | {"arm": arms.ravel()}, users)
 
 
 def test_a_a_splits_of_four_populations():
@@ -63,7 +68,7 @@ def test_a_a_splits_of_four_populations():
 
 def test_true_differences_and_lifts_are_covered():
     users, buyers, dearer = 2000, 1.3, 1.2
-    columns = events(np.random.default_rng(1), 2 * users * RUNS, buyers, dearer)
+    columns = shoppers(np.random.default_rng(1), 2 * users * RUNS, buyers, dearer)
     values = np.repeat([CHANCE, CHANCE * ORDERS * ORDER_VALUE, ORDER_VALUE], 2)
     lifts = np.repeat([buyers, buyers * dearer, dearer], 2) - 1
     for relative, truth in (False, lifts * values), (True, lifts):
@@ -77,7 +82,7 @@ def test_large_relative_lifts_under_a_close_covariate_and_small_samples():
     user = np.arange(2 * users * RUNS)
     arm, x = user % 2, rng.gamma(4, 1, len(user))
     y = x + rng.normal(0, 0.3, len(user))
-    columns = {"user": user, "arm": arm, "x": x, "added": y + 2 * arm, "doubled": y * (1 + arm)}
+    columns = {"arm": arm, "x": x, "added": y + 2 * arm, "doubled": y * (1 + arm)}
     columns["patchy"] = np.where(rng.random(len(user)) < 0.3, np.nan, x)
     metrics = {name: Mean(name, covariate="x") for name in ("added", "doubled")}
     metrics["patchy"] = Mean("added", covariate="patchy")

@@ -1,5 +1,7 @@
 """A read-out against published values and tea-tasting, in every engine, on awkward events."""
 
+import functools
+
 import duckdb
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,7 +16,7 @@ import prmljax as pj
 from tests.experiments.shops import METRICS, Mean, Rate, Ratio, events, read_out
 from tests.tables.engines import EAGER, LAZY, engines, frame_in
 
-pytestmark = [pytest.mark.logic, pytest.mark.xdist_group("tables")]
+pytestmark = [pytest.mark.logic, pytest.mark.xdist_group("decisions")]
 ROWS = events(np.random.default_rng(0), 6000, 1.2, 1.1)
 EVENTS = pd.DataFrame(ROWS)
 UNITS = EVENTS.groupby("user").agg(
@@ -26,7 +28,7 @@ SMALL = {"user": [1, 1, 2, 3, 4, 4], "arm": [*"aaabbb"], "y": [1.0, 2, 3, 4, 5, 
 
 
 def both_ways(metric, column):
-    """Two metrics that differ in which end is best. A lone one would have programs of its own."""
+    """Two metrics that differ in which end is best."""
     return {best: metric(column, best=best) for best in ("max", "min")}
 
 
@@ -34,9 +36,20 @@ def assert_same(got, wanted):
     pd.testing.assert_frame_equal(got, wanted, rtol=1e-4, atol=1e-6, check_dtype=False)
 
 
-@pytest.fixture(scope="module")
-def readout():
+@pytest.fixture(autouse=True)
+def _short_blocks(resize):
+    """Up to 48 members then share the programs of 4."""
+    resize(members=2**10)
+
+
+@functools.cache
+def whole_readout():
     return read_out(EVENTS)
+
+
+@pytest.fixture
+def readout():
+    return whole_readout()
 
 
 def test_differences_are_those_of_tea_tasting(readout):

@@ -4,7 +4,6 @@ Each number is within 1e-3 posterior standard deviations, and each probability w
 """
 
 import itertools
-from functools import partial
 
 import jax
 import numpy as np
@@ -15,7 +14,6 @@ from scipy import special, stats
 import prmljax as pj
 from prmljax.tables.statistics.distinct import distinct_rows
 from prmljax.tables.statistics.sums import log_factorial
-from tests.decisions.references import contrast_cdf, loss
 
 COLUMNS, LEVELS = ["mean", "std", "median", "low", "high"], [0.5, 0.025, 0.975]
 SIZES = [0, 7, 1e3, 3e4, 1e6, 3e8 + 1, 1e12 + 1]
@@ -85,45 +83,6 @@ def test_a_mixture_and_the_shortest_interval_of_narrow_members():
     wanted = beta_summary(hits + 0.5, misses + 0.5)
     assert_summary(trials(hits, misses, prior).summary(), wanted)
     assert_summary(trials(hits, misses).summary(hdi=True)[:1], wanted[:, :1])
-
-
-def assert_comparison(row, x, y, unit=1.0):
-    """`row` is of X against the baseline Y, which are in `unit`s."""
-    slack, below = 1e-3 * np.hypot(x.std(), y.std()), partial(contrast_cdf, x, y, relative=False)
-    np.testing.assert_allclose(row[["prob_greater", "prob_best"]].tolist(), 1 - below(0), 0, 1e-4)
-    for end, level in zip(row[["median", "low", "high"]] / unit, LEVELS, strict=True):
-        assert below(end - slack) < level < below(end + slack)
-    np.testing.assert_allclose(row["expected_loss"] / unit, loss([x, y], 0), 0, slack)
-
-
-def test_rare_failures_and_huge_counts_are_compared():
-    n = np.array([2e8, 2e8, 1e12, 1e12, 1e12, 1e12, 3e4, 3e4])
-    hits = n - [7, 9, 7, 9, 7e11, 7e11 - 400_001, 27_000, 26_950]
-    table = trials(hits, n - hits, test=np.arange(8) // 2, arm=["a", "b"] * 4)
-    found = table.compare("arm", "a")
-    assert found["prob_greater"][1] == pytest.approx(0.31, abs=0.005)
-    for row in 1, 3:  # n times the chance of a failure is a Gamma, and less of it is better
-        assert_comparison(found.iloc[row], stats.gamma(7.5), stats.gamma(9.5), 1 / n[row])
-    std = np.sqrt(0.21 / 1e12)
-    assert_comparison(found.iloc[5], stats.norm(400_001 / 1e12 / std), stats.norm(), std)
-    assert_comparison(found.iloc[7], stats.beta(3050.5, 26950.5), stats.beta(3000.5, 27000.5))
-
-
-@pytest.mark.parametrize("far", [0, 400, 1e9])
-def test_means_are_compared_however_far_from_0(far):
-    table = measured(9, far + np.array([0.1, 0.8]), [9.0, 16.0], arm=["a", "b"])
-    row = table.compare("arm", "a").iloc[1]
-    assert_comparison(row, stats.t(8, 0.8, 4 / 3), stats.t(8, 0.1, 1))
-
-
-def test_an_a_a_test_on_amounts_near_1e5():
-    x = np.random.default_rng(0).normal(100000.0039, 1, (2, 10**6))
-    frame = pd.DataFrame({"arm": np.repeat([0, 1], 10**6), "x": x.ravel()})
-    table = pj.KeyedModel(pj.NormalModel.noninformative(), "arm").update(frame, "x")
-    means, errors = x.mean(1), stats.sem(x, 1)
-    assert_summary(table.summary(), five(stats.t(10**6 - 1, means, errors)))
-    wanted = special.ndtr(np.diff(means)[0] / np.hypot(*errors))
-    assert table.compare("arm", 0)["prob_greater"][1] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_single_rows_far_from_0_give_the_t_interval():

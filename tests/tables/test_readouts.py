@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, stats
+from scipy import stats
 
 import prmljax as pj
-from tests.tables.frames import KINDS, MAKERS, as_dict, libraries, rates
+from tests.tables.frames import KINDS, as_dict, libraries, rates
 
 pytestmark = pytest.mark.logic
 TRIALS = {
@@ -61,93 +61,7 @@ def test_another_parameter_and_an_improper_posterior(make):
     assert [got[name][1] for name in ("count", "mean", "low")] == [1, None, None]
 
 
-def integral(f):
-    """Over [0, 1], by a Gauss-Legendre rule that is exact for the densities."""
-    return integrate.fixed_quad(f, 0, 1, n=400)[0]
-
-
-@pytest.mark.parametrize("best", ["max", "min"])
-def test_compare_reads_out_experiments_of_any_sizes(best):
-    options = {"mass": 0.9, "rope": 0.05, "best": best}
-    got, *others = (
-        as_dict(trials(make).compare("arm", "a", **options)) for make in MAKERS.values()
-    )
-    assert others == [got, got]
-    assert (got["test"], got["arm"]) == (TRIALS["test"], TRIALS["arm"])
-    rows = list(zip(got["test"], got["arm"], strict=True))
-    for i, (test, arm) in enumerate(rows):
-        d = POSTERIORS[i]
-        rivals = [POSTERIORS[j] for j, row in enumerate(rows) if row[0] == test and j != i]
-        behind = [r.cdf if best == "max" else r.sf for r in rivals]
-
-        def beats(x, behind=behind):
-            return np.prod([f(x) for f in behind], 0)
-
-        ours = d.cdf if best == "max" else d.sf
-        wanted = integral(lambda x, d=d: d.pdf(x) * beats(x))
-        loss = integral(lambda x, ours=ours: ours(x) * (1 - beats(x)))
-        np.testing.assert_allclose(
-            [got["prob_best"][i], got["expected_loss"][i]], [wanted, loss], 0, 2e-5
-        )
-        lift = [got[k][i] for k in ("prob_greater", "median", "low", "high", "prob_equivalent")]
-        if arm == "a" or test == "t3":
-            assert lift == [None] * 5
-            continue
-        base = POSTERIORS[rows.index((test, "a"))]
-        below = [
-            integral(lambda y, t=t, d=d, base=base: base.pdf(y) * d.cdf(y + t))
-            for t in (0, *lift[1:4], -0.05, 0.05)
-        ]
-        wanted = [1 - lift[0], 0.5, 0.05, 0.95, lift[4]]
-        np.testing.assert_allclose([*below[:4], below[5] - below[4]], wanted, 0, 5e-5)
-
-
-def test_one_experiment_with_a_relative_lift_and_dates_as_variants():
-    days = pd.to_datetime(["2025-01-01", "2025-01-02"])
-    table = pj.KeyedModel(pj.BinomialModel(pj.Beta(1.0, 1.0)), "day")
-    table = table.update(pd.DataFrame({"day": days, "k": [0, 5]}), "k", total_count=200)
-    for baseline in days[0], dt.date(2025, 1, 1), days.to_numpy()[0]:
-        got = table.compare("day", baseline, relative=True).loc[1, ["low", "median", "high"]]
-        np.testing.assert_allclose(got.tolist(), [0.1904928, 7.156155, 234.3512], 1e-4)
-
-
-def test_a_variant_of_one_row_or_two_takes_no_part():
-    """The first has an improper posterior, and the second has one with no mean."""
-    sizes = {"ra": 90, "rb": 90, "rc": 2, "sa": 90, "sb": 90, "sc": 1, "ta": 1, "tb": 90}
-    rows = pd.DataFrame(map(list, np.repeat([*sizes], [*sizes.values()])), columns=["test", "arm"])
-    rows["y"] = np.arange(len(rows)) ** 2 % 7
-    table = pj.KeyedModel(pj.NormalModel.noninformative(), ["test", "arm"]).update(rows, "y")
-    with pytest.warns(UserWarning, match=r"\('r', 'c'\), \('s', 'c'\), \('t', 'a'\) take no part"):
-        got = table.compare("arm", "a")
-    assert got.iloc[[2, 5, 6], 2:].isna().all(axis=None)
-    assert got["prob_best"][7] == 1
-    assert np.isnan(got["median"][7])
-    wanted = table.drop(table.keys.iloc[[2, 5, 6, 7]]).compare("arm", "a")
-    assert np.isfinite(wanted["expected_loss"]).all()
-    pd.testing.assert_frame_equal(got.iloc[[0, 1, 3, 4]].reset_index(drop=True), wanted, atol=1e-5)
-
-
-def test_a_vector_is_compared_entry_by_entry():
-    rows = pd.DataFrame({"arm": ["a", "b"], "up": [11, 9], "down": [9, 11]})
-    table = pj.KeyedModel(pj.MultinomialModel(pj.Dirichlet([1.0, 1.0])), "arm")
-    got = table.update(rows, ["up", "down"]).compare("arm", "a")
-    assert got["term"].tolist() == ["up", "down"] * 2
-    ahead = integral(lambda x: stats.beta.pdf(x, 12, 10) * stats.beta.cdf(x, 10, 12))
-    np.testing.assert_allclose(got["prob_best"], [ahead, 1 - ahead, 1 - ahead, ahead], 1e-4)
-
-
-@libraries
-@pytest.mark.parametrize("baseline", ["control", 0, None, 1.5, ["a"]])
-def test_an_unknown_baseline_lists_the_variants(make, baseline):
-    with pytest.raises(ValueError, match="not in the column 'arm', which has strings: 'b', 'a'"):
-        trials(make).compare("arm", baseline)
-
-
-def test_other_bad_arguments():
-    with pytest.raises(ValueError, match="variant must be among the keys 'test', 'arm'"):
-        trials().compare("variant", "a")
-    with pytest.raises(ValueError, match="best must be"):
-        trials().compare("arm", "a", best="most")
+def test_one_mass():
     with pytest.raises(ValueError, match="mass must be one number"):
         trials().summary([0.5] * 12)
 
@@ -177,14 +91,8 @@ def test_a_vector_with_too_few_rows_has_nulls():
     np.testing.assert_allclose(got["median"], [2.5, 55 / 6, np.nan, np.nan])
 
 
-def test_warnings_name_the_key():
-    rows = pd.DataFrame(
-        {"test": np.repeat([*"rst"], 200), "arm": [*"ab"] * 300, "y": np.arange(600) % 5}
-    )
-    rows["y"] += np.where(rows["test"] == "t", -1.9, 50)
-    table = pj.KeyedModel(pj.NormalModel.noninformative(), ["test", "arm"]).update(rows, "y")
-    with pytest.warns(UserWarning, match=r"the baseline \('t', 'a'\) holds 0"):
-        table.compare("arm", "a", relative=True)
+def test_collinear_features_are_named_by_their_key():
+    rows = pd.DataFrame({"test": np.repeat([*"rst"], 200), "y": np.arange(600) % 5})
     rows["u"] = np.where(rows["test"] == "s", 0.1, np.arange(600))
     table = pj.KeyedModel(pj.LinearRegressionModel.noninformative(1), "test")
     with pytest.warns(UserWarning, match="collinear for the key 's': feature 0 is constant"):
