@@ -1,12 +1,14 @@
 """Elementary functions whose values and derivatives hold over the whole float range."""
 
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from prmljax.kernels import broadcasting, jit
@@ -67,6 +69,29 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
+def with_partials(*terms: Callable[..., Array]) -> Callable[[Callable[..., Array]], Any]:
+    """Return a decorator that gives a function its derivative, as a sum of terms.
+
+    `terms[i](tangent, *arguments)` is the part along argument i. Arguments past the last term count
+    as constants.
+    """
+
+    def decorate(f: Callable[..., Array]) -> Any:
+        g = jax.custom_jvp(jit(f))
+
+        @broadcasting
+        def rule(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+            value, pairs = g(*primals), zip(terms, tangents[: len(terms)], strict=True)
+            parts = [term(t, *primals) for term, t in pairs if not isinstance(t, SymbolicZero)]
+            # The terms may lack the shape or the sharding of an argument that they do not read.
+            return value, reduce(jnp.add, parts) * jnp.ones_like(value)
+
+        g.defjvp(rule, symbolic_zeros=True)
+        return g
+
+    return decorate
+
+
 @jax.custom_jvp
 def divide(x: ArrayLike, y: Array) -> Array:
     """Return x / y. JAX's own derivative forms y², which leaves float32 outside 1e±19."""
@@ -84,6 +109,11 @@ def _divide_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 def share(part: Array, whole: Array) -> Array:
     """Return part / whole, or `part` itself, which is then 0, where the whole is 0."""
     return divide(part, jnp.where(whole == 0, 1, whole))
+
+
+def relative(change: Array, x: Array) -> Array:
+    """Return the change in ln x, or 0 at x = 0. The factor 1 / x alone could overflow."""
+    return jnp.where(x == 0, 0, share(change, x))
 
 
 def over_positive(x: Array, y: Array) -> Array:
@@ -108,6 +138,7 @@ def times_log(factor: Array, logarithm: Array) -> Array:
     return jnp.where(infinite, limit, factor * jnp.where(infinite, 0, logarithm))
 
 
+@jax.custom_jvp
 @jit
 def log_ratio(x: Array, y: Array, log_x: Array | None = None) -> Array:
     """Return ln(x / y), even if the quotient, or `x` itself given `log_x`, is out of range."""
@@ -115,6 +146,14 @@ def log_ratio(x: Array, y: Array, log_x: Array | None = None) -> Array:
     quotient = divide(jnp.where(moderate, x, 1), jnp.where(moderate, y, 1))
     either = log(jnp.where(moderate, quotient, y))  # one logarithm serves both branches
     return jnp.where(moderate, either, (log(x) if log_x is None else log_x) - either)
+
+
+@log_ratio.defjvp
+@broadcasting
+def _log_ratio_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x, y, log_x), (dx, dy, dlog_x), value = primals, tangents, log_ratio(*primals)
+    change = (relative(dx, x) if log_x is None else dlog_x) - relative(dy, y)
+    return value, change * jnp.ones_like(value)
 
 
 def log_growth(base: Array, increase: Array) -> Array:
@@ -155,12 +194,20 @@ def exp_excess(x: Array) -> Array:
     return jnp.where(small, s * s * polynomial(series, s), jnp.exp(x) - 1 - x)
 
 
+@with_partials(lambda t, v: t * (2 * v * v / (1 - v * v)))
 def atanh_excess(v: Array) -> Array:
     """Return 2 (atanh v − v) for |v| ≤ ⅓, by its Taylor series."""
     series = [2 / k for k in range(3, by_precision(v, 17, 35), 2)]
     return v * v * v * polynomial(series, v * v)
 
 
+def _log_deficit_slope(x: Array) -> Array:
+    """Return x / (1 + x), in a form whose own slope does not cancel for a large x."""
+    rest = divide(1.0, 1 + x)
+    return jnp.where(x < 1, x * rest, 1 - rest)
+
+
+@with_partials(lambda t, x: t * _log_deficit_slope(x))
 def log_deficit(x: Array) -> Array:
     """Return x − ln(1 + x), to full relative precision near 0."""
     v = x / (2 + x)

@@ -57,7 +57,8 @@ class Binomial(BernoulliTrials, FixedTotal):
     def _tails(self, x: Array) -> Tails:
         everything = x >= self.total_count
         failures = jnp.where(everything, 1, self.total_count - x)
-        return beta_tails(x + 1, failures, *self._chances()).flipped().fixed(x < 0, everything)
+        tails = beta_tails(x + 1, failures, *self._chances(), whole=True)
+        return tails.flipped().fixed(x < 0, everything)
 
     def _check_comparable(self, other: Self) -> None:
         require_same("total_count", self.total_count, other.total_count)

@@ -51,7 +51,7 @@ class Poisson(Counting, BregmanFamily):
         return poisson_log_pmf(x, self.rate)
 
     def _tails(self, x: Array) -> Tails:
-        return gamma_tails(x + 1, self.rate, self.rate - x - 1).flipped()
+        return gamma_tails(x + 1, self.rate, self.rate - x - 1, whole=True).flipped()
 
     def _kl(self, other: Self) -> Array:
         return deviance(self.rate, other.rate)

@@ -4,16 +4,11 @@ The saddle-point forms have many branches, and differentiating them step by step
 program at each order. These rules are as accurate, and give no code for an argument held fixed.
 """
 
-from collections.abc import Callable
-from functools import reduce
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from prmljax.kernels import broadcasting, jit
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import (
     LOG_2PI,
     as_pivot,
@@ -21,7 +16,8 @@ from prmljax.numerics.elementary import (
     log,
     log_deficit,
     nan_unless,
-    share,
+    relative,
+    with_partials,
 )
 from prmljax.numerics.special.saddle import (
     beta_log_peak,
@@ -34,29 +30,6 @@ from prmljax.numerics.special.saddle import (
 )
 
 
-def with_partials(*terms: Callable[..., Array]) -> Callable[[Callable[..., Array]], Any]:
-    """Return a decorator that gives a function its derivative, as a sum of terms.
-
-    `terms[i](tangent, *arguments)` is the part along argument i. Arguments past the last term count
-    as constants.
-    """
-
-    def decorate(f: Callable[..., Array]) -> Any:
-        g = jax.custom_jvp(jit(f))
-
-        @broadcasting
-        def rule(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-            value, pairs = g(*primals), zip(terms, tangents[: len(terms)], strict=True)
-            parts = [term(t, *primals) for term, t in pairs if not isinstance(t, SymbolicZero)]
-            # The terms may lack the shape or the sharding of an argument that they do not read.
-            return value, reduce(jnp.add, parts) * jnp.ones_like(value)
-
-        g.defjvp(rule, symbolic_zeros=True)
-        return g
-
-    return decorate
-
-
 @with_partials(
     lambda t, a, b: t * (trigamma_gap(a + b) - trigamma_gap(a) - divide(b, a + b) * divide(1.0, a)),
     lambda t, a, b: t * (trigamma_gap(a + b) + divide(1.0, a + b)),
@@ -66,12 +39,7 @@ def _shape_score(a: Array, b: Array) -> Array:
     return digamma_gap(a) - digamma_gap(a + b)
 
 
-def _relative(t: Array, x: Array) -> Array:
-    """Return the change t / x in ln x, or 0 at x = 0. The factor 1 / x alone could overflow."""
-    return jnp.where(x == 0, 0, share(t, x))
-
-
-@with_partials(lambda t, x, *_: _relative(t, x))
+@with_partials(lambda t, x, *_: relative(t, x))
 def _value_score(x: Array, gap: Array, a: Array, b: Array) -> Array:
     """Return ln x + ln((a + b) / a), without the ln x at x = 0. `gap` is (a + b) x − a."""
     growth, x = (a + b) / a, jnp.where(x == 0, 1, x)
@@ -93,7 +61,7 @@ def _beta_gap(a: Array, b: Array, x: Array) -> Array:
 @with_partials(
     lambda t, a, b, x: _beta_term(t, a, b, x, _beta_gap(a, b, x)),
     lambda t, a, b, x: _beta_term(t, b, a, 1 - x, -_beta_gap(a, b, x)),
-    lambda t, a, b, x: (a - 1) * _relative(t, x) - (b - 1) * _relative(t, 1 - x),
+    lambda t, a, b, x: (a - 1) * relative(t, x) - (b - 1) * relative(t, 1 - x),
 )
 def beta_log_prob(a: Array, b: Array, x: Array) -> Array:
     """Return ln Beta(x | a, b), in the saddle-point form."""
@@ -113,7 +81,7 @@ def _log_over_mean(a: Array, b: Array, x: Array) -> Array:
 @with_partials(
     lambda t, a, *_: -divide(t, a),
     lambda t, a, b, *_: divide(t, b),
-    lambda t, a, b, x, _: _relative(t, x),
+    lambda t, a, b, x, _: relative(t, x),
 )
 def _log_excess(a: Array, b: Array, x: Array, gap: Array) -> Array:
     """Return ln(bx / a). `gap` is bx − a."""
@@ -138,7 +106,7 @@ def _gamma_term(t: Array, a: Array, b: Array, x: Array, gap: Array) -> Array:
 @with_partials(
     _gamma_term,
     lambda t, a, b, x, gap: t * _shortfall(a, b, x, gap),
-    lambda t, a, b, x, _: (a - 1) * _relative(t, x) - b * t,
+    lambda t, a, b, x, _: (a - 1) * relative(t, x) - b * t,
 )
 def _gamma_log_prob(a: Array, b: Array, x: Array, gap: Array) -> Array:
     distance = deviance_given(a, b * x, b * x - a, _log_over_mean(a, b, x), extra=1)

@@ -82,9 +82,8 @@ def _power_law_start(log_p: Array, a: Array, b: Array | None = None) -> Array:
 def _rough_score(log_p: Array, log_q: Array | float) -> Array:
     """Return the Gaussian's quantile to 5e-4, as a start (Abramowitz and Stegun 26.2.23)."""
     t = jnp.sqrt(-2 * jnp.minimum(log_p, log_q))
-    size = t - polynomial((2.515517, 0.802853, 0.010328), t) / polynomial(
-        (1.0, 1.432788, 0.189269, 0.001308), t
-    )
+    top, bottom = (2.515517, 0.802853, 0.010328), (1.0, 1.432788, 0.189269, 0.001308)
+    size = t - polynomial(top, t) / polynomial(bottom, t)
     return jnp.where(log_p < log_q, -size, size)
 
 
@@ -139,9 +138,16 @@ def gamma_offset(a: Array, p: Array, q: Array) -> Array:
     return implicit(gamma_residual, t, params)
 
 
+def ratio_times_exp(a: Array, b: Array, t: Array) -> Array:
+    """Return eᵗ a / b, even if a / b alone overflows."""
+    early, late = ordered(a < float(jnp.finfo(t.dtype).max) / 2 * b, a, jnp.ones_like(a))
+    return times_exp(divide(early, b), t) * late
+
+
 def beta_point(a: Array, b: Array, t: Array) -> tuple[Array, Array]:
     """Return x and 1 − x, for x / (1 − x) = eᵗ a / b."""
-    odds = times_exp(divide(*ordered(t > 0, b, a)), jnp.where(t > 0, -t, t))
+    odds = ratio_times_exp(*ordered(t > 0, b, a), jnp.where(t > 0, -t, t))
+    odds = jnp.minimum(odds, jnp.finfo(t.dtype).max)
     x, y = ordered(t > 0, jnp.ones_like(odds), odds)
     return divide(x, 1 + odds), divide(y, 1 + odds)
 
@@ -172,7 +178,7 @@ def beta_at_offset(a: Array, b: Array, t: Array, peak: Array | None = None) -> L
     end = t == -jnp.inf
     deviance, odds, gap, growth = _beta_deviance(a, b, jnp.where(end, -1, t))
     slope, log_x = (1 - gap) * (1 + odds), growth + (jnp.log(a) - jnp.log(a + b))
-    log_near, log_hazard = beta_lower_tail(a, b, odds, slope, log_x, peak - deviance)
+    log_near, log_hazard = beta_lower_tail(a, b, odds, slope, log_x, peak - deviance, whole=False)
     tails = Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard)
     return tails, jnp.where(lower, gap, -gap), (a + gap) / (1 + odds)
 

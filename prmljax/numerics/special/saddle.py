@@ -9,6 +9,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from prmljax.kernels import jit
@@ -23,7 +24,9 @@ from prmljax.numerics.elementary import (
     log_ratio,
     polynomial,
     times_log,
+    with_partials,
 )
+from prmljax.numerics.solvers.quadrature import integrate, legendre
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 
@@ -54,8 +57,7 @@ def _shift(x: Array) -> tuple[int, tuple[float, ...], Array, Array, Array]:
     return steps, numbers, small, low, divide(1.0, jnp.where(small, x + steps, x))
 
 
-@jax.custom_jvp
-@jit
+@with_partials(lambda t, x: t * stirling_slope(x))
 def stirling(x: Array) -> Array:
     """Return δ(x) = ln Γ(x) − (x − ½) ln x + x − ½ ln 2π, for x > 0."""
     steps, numbers, small, low, r = _shift(x)
@@ -64,7 +66,7 @@ def stirling(x: Array) -> Array:
     return series - jnp.where(small, (low + 0.5) * jnp.log(low * r) + jnp.log(product), 0)
 
 
-@jit
+@with_partials(lambda t, x: divide(divide(t, x), x) * _stirling_bend(x))
 def stirling_slope(x: Array) -> Array:
     """Return δ′(x) = ψ(x) − ln x + 1 / 2x."""
     steps, numbers, small, low, r = _shift(x)
@@ -77,7 +79,14 @@ def stirling_slope(x: Array) -> Array:
     return series + jnp.where(small, jnp.log(1 + steps * inverse) - harmonic, 0)
 
 
-stirling.defjvps(lambda tangent, _, x: tangent * stirling_slope(x))
+@jit
+def _stirling_bend(x: Array) -> Array:
+    """Return x² δ″(x), which is ½ at 0, and about 1 / 6x for a large x."""
+    steps, numbers, small, low, r = _shift(x)
+    series = r * polynomial(numbers, r * r)
+    # Each step of the recurrence adds 1 / 2y²(y + 1)² to δ″.
+    later = sum(0.5 / ((low + j) * (low + j + 1)) ** 2 for j in range(1, steps))
+    return jnp.where(small, low**2 * (r * r * series + later) + 0.5 / (low + 1) ** 2, series)
 
 
 def digamma_gap(x: Array) -> Array:
@@ -85,14 +94,9 @@ def digamma_gap(x: Array) -> Array:
     return divide(0.5, x) - stirling_slope(x)
 
 
-@jit
 def trigamma_gap(x: Array) -> Array:
     """Return ψ′(x) − 1 / x, to full relative precision."""
-    steps, numbers, small, low, r = _shift(x)
-    series = r * r * (0.5 + r * polynomial(numbers, r * r))
-    # Each step of the recurrence adds 1 / y² − 1 / y + 1 / (y + 1).
-    added = sum(divide(1.0, (low + j) ** 2 * (low + j + 1)) for j in range(steps))
-    return series + jnp.where(small, added, 0)
+    return divide(divide(0.5 + _stirling_bend(x), x), x)
 
 
 def digamma(x: Array) -> Array:
@@ -112,6 +116,7 @@ def digamma_diff(a: Array, b: Array) -> Array:
     return series + jnp.where(small, harmonic, 0)
 
 
+@with_partials(lambda t, z, a: t * digamma_diff(z, a), lambda t, z, a: t * digamma(z + a))
 def log_gamma_diff(z: Array, a: Array) -> Array:
     """Return ln Γ(z + a) − ln Γ(z), for z ≥ 1 and 0 ≤ a < 1. Every term is a multiple of a."""
     steps, numbers = _stirling_terms(z)
@@ -141,6 +146,19 @@ def log_peak(a: Array) -> Array:
 def gamma_log_normalizer(a: Array, b: Array) -> Array:
     """Return ln Γ(a) − a ln b."""
     return a * (log_ratio(a, b) - 1) - log_peak(a)
+
+
+@jit
+def log_gamma_excess(x: Array, gap: Array) -> Array:
+    """Return ln Γ(x) + γ (x − 1), which is ln Γ less its tangent at 1. `gap` is x − 1."""
+
+    def slope(u: Array, gap: Array) -> Array:
+        return digamma_diff(jnp.ones_like(gap), u * gap)
+
+    near = (gap > -0.5) & (gap < 1)
+    small = jnp.where(near, gap, 0)
+    close = small * integrate(slope, legendre(by_precision(x, 5, 11)), small)
+    return jnp.where(near, close, gamma_log_normalizer(x, jnp.ones_like(x)) + np.euler_gamma * gap)
 
 
 def factorial_excess(k: Array) -> Array:

@@ -124,9 +124,14 @@ def _redo_for_small_shape(
     return lax.cond(must_run(any_in_batch(use)), redo, lambda: log_near)
 
 
-@jit
-def gamma_tails(a: Array, m: Array, gap: Array | None = None, log_m: Array | None = None) -> Tails:
-    """Return the tails of a Gamma(a, 1) at m ≥ 0. `gap` and `log_m` are as for `deviance`."""
+@jit(static_argnames="whole")
+def gamma_tails(
+    a: Array, m: Array, gap: Array | None = None, log_m: Array | None = None, *, whole: bool = False
+) -> Tails:
+    """Return the tails of a Gamma(a, 1) at m ≥ 0. `gap` and `log_m` are as for `deviance`.
+
+    `whole` says that the shape is a whole number, so the program needs no branch for a small one.
+    """
     gap, log_m = (m - a if gap is None else gap), (log(m) if log_m is None else log_m)
     a, m, gap, log_m = jnp.broadcast_arrays(a, m, gap, log_m)
     lower = gap <= 1
@@ -143,7 +148,8 @@ def gamma_tails(a: Array, m: Array, gap: Array | None = None, log_m: Array | Non
     )
     log_hazard = -jnp.log(jnp.where(lower, divide(1 + m * integral, a), integral))
     log_near = log_peak(a) - deviance(a, m, gap, log_m) - log_hazard
-    log_near = _redo_for_small_shape(log_near, lower & (a < _SMALL_SHAPE), a, None, m, log_m)
+    if not whole:
+        log_near = _redo_for_small_shape(log_near, lower & (a < _SMALL_SHAPE), a, None, m, log_m)
     return Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard, edge)
 
 
@@ -163,20 +169,21 @@ def _beta_mills_ratio(a: Array, b: Array, odds: Array, slope: Array) -> Array:
 
 
 def beta_lower_tail(
-    a: Array, b: Array, odds: Array, slope: Array, log_x: Array, log_density: Array
+    a: Array, b: Array, odds: Array, slope: Array, log_x: Array, log_density: Array, whole: bool
 ) -> tuple[Array, Array]:
     """Return ln I_x(a, b) and the log hazard, given the log density of logit x.
 
-    The other arguments are as for `_beta_mills_ratio`.
+    `odds` and `slope` are as for `_beta_mills_ratio`, and `whole` as for `gamma_tails`.
     """
     log_hazard = -jnp.log(_beta_mills_ratio(a, b, odds, slope))
-    x = divide(odds, 1 + odds)
-    log_near = _redo_for_small_shape(log_density - log_hazard, a < _SMALL_SHAPE, a, b, x, log_x)
+    log_near, x = log_density - log_hazard, divide(odds, 1 + odds)
+    if not whole:
+        log_near = _redo_for_small_shape(log_near, a < _SMALL_SHAPE, a, b, x, log_x)
     return log_near, log_hazard
 
 
-@jit
-def beta_tails(a: Array, b: Array, x: Array, y: Array, *logs: Array) -> Tails:
+@jit(static_argnames="whole")
+def beta_tails(a: Array, b: Array, x: Array, y: Array, *logs: Array, whole: bool = False) -> Tails:
     """Return the tails of a Beta(a, b) at x = 1 − y. Pass ln x and ln y if they may underflow."""
     peak, gap = beta_log_peak(a, b), b * x - a * y
     lower = gap <= y - x
@@ -187,7 +194,7 @@ def beta_tails(a: Array, b: Array, x: Array, y: Array, *logs: Array) -> Tails:
 
     log_density = peak - split_deviance(a, b, x, y, log_x, log_y, gap)
     odds, slope = divide(x, y), divide(1 - gap, y)
-    log_near, log_hazard = beta_lower_tail(a, b, odds, slope, log_x, log_density)
+    log_near, log_hazard = beta_lower_tail(a, b, odds, slope, log_x, log_density, whole)
     edge = jnp.where(end & (a == 1), b * x, 0)
     return Tails(jnp.where(end, -jnp.inf, log_near), lower, log_hazard, edge)
 
