@@ -6,6 +6,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
+from scipy import special
 
 import prmljax as pj
 from prmljax.numerics.random.rejection import threefry
@@ -20,6 +21,8 @@ def test_stirling_remainder_and_digamma(dtype):
     remainder = saddle.stirling(jnp.asarray(x))
     assert_within_budget(remainder, lambda x: lg(x) - (x - 0.5) * ln(x) + x - ln(2 * mp.pi) / 2, x)
     assert_within_budget(saddle.digamma_gap(jnp.asarray(x)), lambda x: ln(x) - psi(x), x, size=abs)
+    trigamma = saddle.trigamma_gap(jnp.asarray(x))
+    assert_within_budget(trigamma, lambda x: mp.polygamma(1, x) - 1 / x, x, size=abs)
     rise = saddle.digamma_diff(x, y)
     assert_within_budget(rise, lambda x, y: psi(x + y) - psi(x), x, y, size=abs)
 
@@ -122,12 +125,19 @@ def test_tails_and_quantiles(kind, dtype):
 
 
 def test_the_upper_quantiles_of_a_gamma_of_tiny_shape():
-    """As the shape a goes to 0, the upper tail at x is a E₁(x). The inverse Gamma reaches it."""
-    a, x = np.float32([[1e-7], [1e-12], [1e-25]]), [1e-9, 0.01, 0.5, 2, 20]
-    levels = np.float32(a * [float(mp.e1(each)) for each in x])
-    np.testing.assert_allclose(
-        np.float32(x) * pj.InverseGamma(a, 1.0).quantile(levels), 1, rtol=2e-4
+    """As the shape a goes to 0, the upper tail at x is a E₁(x). The inverse Gamma reaches it.
+
+    So does a Beta(b, a), at exp(−x / (b − ½)). In some of these the ratio b / a overflows.
+    """
+    a, b = np.float32([[1e-7, 1e-12, 1e-25, 1e-20, 1e-25, 1e-32], [1e4, 1e6, 1e8, 1e20, 1e28, 1e7]])
+    x = np.array([[1e-9], [0.01], [0.26], [0.5], [2], [20]])
+    levels = np.float32(a * special.exp1(x))
+    usable = levels > 1e-37
+    inverse, beta = (
+        np.asarray(f(levels)) for f in (pj.InverseGamma(a, b).quantile, pj.Beta(b, a).quantile)
     )
+    np.testing.assert_allclose(inverse[usable], (b / x)[usable], rtol=2e-4)
+    np.testing.assert_allclose(beta[usable], np.exp(-x / (b - 0.5))[usable], rtol=3e-7)
 
 
 @pytest.mark.logic

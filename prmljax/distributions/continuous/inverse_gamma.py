@@ -15,9 +15,9 @@ from prmljax.data.inputs import Arrays, Frozen, Numbers
 from prmljax.data.pytree import assemble
 from prmljax.distributions.continuous.gamma import Gamma, GammaMatching
 from prmljax.distributions.continuous.link_scales import InverseGammaLog
-from prmljax.numerics.elementary import divide, log_ratio, over_positive, times_exp
+from prmljax.numerics.elementary import divide, log_ratio, over_positive
 from prmljax.numerics.random.samplers import gamma_offset_draw, keep_positive
-from prmljax.numerics.special.quantiles import gamma_offset
+from prmljax.numerics.special.quantiles import gamma_offset, ratio_times_exp
 from prmljax.numerics.special.saddle import deviance, gamma_log_normalizer, log_peak
 from prmljax.numerics.special.tails import Tails, gamma_tails
 
@@ -55,7 +55,7 @@ class InverseGamma(Univariate, BregmanFamily):
 
     def _at_offset(self, offset: Array) -> Array:
         """Return the x for which 1 / x is its mean times exp(offset)."""
-        return times_exp(divide(self.scale, self.concentration), -offset)
+        return ratio_times_exp(self.scale, self.concentration, -offset)
 
     def _sample(self, key: Array) -> Array:
         return keep_positive(self._at_offset(gamma_offset_draw(key, self.concentration)))
