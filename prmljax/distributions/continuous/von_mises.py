@@ -14,7 +14,7 @@ from prmljax.data.constraints import nonnegative, positive, real, real_vector
 from prmljax.data.inputs import Arrays, Frozen, Numbers, parameters
 from prmljax.numerics.elementary import LOG_2PI, divide, epsilon, nan_unless
 from prmljax.numerics.random.samplers import von_mises_draw
-from prmljax.numerics.special import circular
+from prmljax.numerics.special import circular, spherical
 from prmljax.numerics.special.tails import Tails
 
 
@@ -61,9 +61,8 @@ class VonMises(Univariate, BregmanFamily):
         if centre.shape[-1] != 2:
             raise ValueError(f"loc must be a point in the plane, but has shape {centre.shape}")
         angle, radius = _polar(centre[..., 0], centre[..., 1])
-        return cls(
-            angle, nan_unless(positive.contains(spread), divide(divide(radius, spread), spread))
-        )
+        concentration = divide(divide(radius, spread), spread)
+        return cls(angle, nan_unless(positive.contains(spread), concentration))
 
     def _sample(self, key: Array) -> Array:
         return circular.wrap(self.loc + von_mises_draw(key, self.concentration))
@@ -83,13 +82,15 @@ class VonMises(Univariate, BregmanFamily):
 
     @guarded
     def entropy(self) -> Array:
-        return LOG_2PI + circular.log_i0e(self.concentration) + self.concentration * self.variance
+        kappa = self.concentration
+        return LOG_2PI + spherical.log_scaled_mean(2, kappa) + kappa * self.variance
 
     def _kl(self, other: Self) -> Array:
-        length, complement = circular.resultant(self.concentration)
-        turn = 2 * other.concentration * length * jnp.sin((self.loc - other.loc) / 2) ** 2
-        scale = circular.log_i0e(other.concentration) - circular.log_i0e(self.concentration)
-        return turn + scale + (other.concentration - self.concentration) * complement
+        own, theirs = self.concentration, other.concentration
+        length, complement, _ = spherical.resultant(2, own)
+        turn = 2 * theirs * length * jnp.sin((self.loc - other.loc) / 2) ** 2
+        scale = spherical.log_scaled_mean(2, theirs) - spherical.log_scaled_mean(2, own)
+        return turn + scale + (theirs - own) * complement
 
     @property
     @guarded
@@ -101,7 +102,7 @@ class VonMises(Univariate, BregmanFamily):
     @guarded
     def variance(self) -> Array:
         """The circular variance, 1 − E[cos(θ − θ₀)]."""
-        return circular.resultant(self.concentration)[1]
+        return spherical.resultant(2, self.concentration).complement
 
     @property
     @guarded
@@ -122,15 +123,15 @@ class VonMises(Univariate, BregmanFamily):
         return jnp.full_like(x, -LOG_2PI)
 
     def _log_normalizer(self, x: Array, y: Array) -> Array:
-        return circular.log_i0_of_norm(x, y)
+        return spherical.log_mean_of_norm(jnp.stack([x, y], -1))
 
     def _expected_stats(self) -> Arrays:
-        length = circular.resultant(self.concentration)[0]
+        length = spherical.resultant(2, self.concentration).length
         return tuple(length * part for part in self._stats(self.loc))
 
     def _from_mean(self, x: Array, y: Array) -> Self:
         angle, length = _polar(x, y)
-        kappa = circular.concentration_from_resultant(length, 1 - length)
+        kappa = spherical.concentration_from_resultant(2, length, 1 - length)
         return from_params(type(self), loc=angle, concentration=kappa)
 
     @property
@@ -168,5 +169,5 @@ class _Matching(MomentMatching[VonMises]):
         if "loc" in frozen:  # only the part of the resultant along `loc` counts
             complement = jnp.minimum(1, complement + 2 * length * jnp.sin((angle - d.loc) / 2) ** 2)
             length = jnp.maximum(0, length * jnp.cos(angle - d.loc))
-        kappa = circular.concentration_from_resultant(length, complement)
+        kappa = spherical.concentration_from_resultant(2, length, complement)
         return from_params(type(d), loc=angle, concentration=kappa)

@@ -1,7 +1,9 @@
 """The von Mises-Fisher distribution of a direction."""
 
+from functools import partial
 from typing import Any, ClassVar, Self, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +18,6 @@ from prmljax.data.sphere import unit_vector
 from prmljax.numerics.elementary import sqrt, trailing
 from prmljax.numerics.linalg.matrices import identity_like, outer, square_norm
 from prmljax.numerics.random.sphere import von_mises_fisher_draw
-from prmljax.numerics.solvers.roots import with_slope
 from prmljax.numerics.special import spherical
 from prmljax.numerics.special.bijections import direction
 
@@ -52,15 +53,14 @@ class VonMisesFisher(BregmanFamily):
     def _dim(self) -> int:
         return self.loc.shape[-1]
 
-    def _resultant(self) -> tuple[Array, Array]:
-        """Return the mean resultant length E[μᵀx], and one minus it."""
-        ratio, complement = spherical.resultant(self._dim, self.concentration)
-        return self.concentration * ratio, complement
+    def _resultant(self) -> spherical.Resultant:
+        return spherical.resultant(self._dim, self.concentration)
 
     def _spreads(self) -> tuple[Array, Array]:
-        """Return the variance along μ, and that in each direction across it."""
-        along = -with_slope(lambda k: spherical.resultant(self._dim, k)[1], self.concentration)[1]
-        return along, spherical.resultant(self._dim, self.concentration)[0]
+        """Return the variance along μ, which is dA/dκ, and that in each direction across it."""
+        kappa, resultant = self.concentration, partial(spherical.resultant, self._dim)
+        value, slope = jax.jvp(resultant, (kappa,), (jnp.ones_like(kappa),))
+        return -slope.complement, value.ratio
 
     def _log_peak(self) -> Array:
         """Return the log density at μ."""
@@ -75,17 +75,17 @@ class VonMisesFisher(BregmanFamily):
 
     @guarded
     def entropy(self) -> Array:
-        return self.concentration * self._resultant()[1] - self._log_peak()
+        return self.concentration * self._resultant().complement - self._log_peak()
 
     def _kl(self, other: Self) -> Array:
-        turn = other.concentration * self._resultant()[0] * _versine(self.loc, other.loc)
+        turn = other.concentration * self._resultant().length * _versine(self.loc, other.loc)
         sizes = jnp.broadcast_arrays(self.concentration, other.concentration)
         return turn + spherical.concentration_divergence(self._dim, *sizes)
 
     @property
     @guarded
     def mean(self) -> Array:
-        return self._resultant()[0][..., None] * self.mode
+        return self._resultant().length[..., None] * self.mode
 
     @property
     @guarded
@@ -156,7 +156,7 @@ class _Matching(MomentMatching[VonMisesFisher]):
         return mu, (1 - square_norm(mu[0]),)
 
     def expected(self) -> tuple[Arrays, Arrays]:
-        length, complement = self.d._resultant()
+        length, complement, _ = self.d._resultant()
         return (self.d.mean,), (complement * (1 + length),)
 
     def solve(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> VonMisesFisher:

@@ -53,7 +53,8 @@ def _reparameterized(dim: int, angle: Array, kappa: Array) -> Array:
 def _reparameterized_jvp(dim: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """Use dθ/dκ = ∫ (cos t − A) p(t) dt / p(θ), from θ into the tail where that has one sign."""
     kappa, angle = primals[1], _reparameterized(dim, *primals)
-    complement, (widths, nodes) = resultant(dim, kappa)[1], by_precision(kappa, (8, 24), (11, 48))
+    complement = resultant(dim, kappa).complement
+    widths, nodes = by_precision(kappa, (8, 24), (11, 48))
     reach = widths * lax.rsqrt(jnp.hypot(kappa, dim - 2))
     end = jnp.where(2 * jnp.sin(angle / 2) ** 2 < complement, angle - reach, angle + reach)
     span = lax.stop_gradient(end.clip(0, math.pi)) - angle
@@ -74,13 +75,11 @@ def _reparameterized_jvp(dim: int, primals: tuple, tangents: tuple) -> tuple[Arr
 def von_mises_fisher_draw(key: Array, loc: Array, kappa: Array) -> Array:
     """Return draws about the unit vector `loc`, reparameterised in κ through the angle's cdf."""
     dim, (first, second) = loc.shape[-1], jax.random.split(key)
-    angle = _reparameterized(dim, _polar_angle(first, dim, lax.stop_gradient(kappa)), kappa)[
-        ..., None
-    ]
+    angle = _reparameterized(dim, _polar_angle(first, dim, lax.stop_gradient(kappa)), kappa)
     across = direction(jax.random.normal(second, (*kappa.shape, dim - 1), loc.dtype))
     # A reflection takes the first axis to ±loc, and so the others to directions across it.
     head, rest = loc[..., :1], loc[..., 1:]
     along = sum_last(rest * across)[..., None]
     sign = jnp.where(head < 0, -1, jnp.ones_like(head))
     across = jnp.concatenate([-sign * along, across - rest * (along / (1 + sign * head))], -1)
-    return jnp.cos(angle) * loc + jnp.sin(angle) * across
+    return jnp.cos(angle)[..., None] * loc + jnp.sin(angle)[..., None] * across
