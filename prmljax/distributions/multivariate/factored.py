@@ -17,6 +17,7 @@ from prmljax.data.constraints import (
 )
 from prmljax.data.inputs import Numbers, as_floats, check, exactly_one, snapped
 from prmljax.kernels import jit, map_members
+from prmljax.numerics.elementary import computed_once
 from prmljax.numerics.linalg.matrices import cholesky, cholesky_of_inverse, half_log_det
 
 
@@ -58,6 +59,10 @@ class Factored(Batched):
             size = getattr(self, other).shape[-1:]
             if rule is real_vector and size != (self._dim,):
                 raise ValueError(f"{other} has {size[0]} entries, but {name} has {self._dim} rows")
+
+    def _valid(self) -> Array:
+        # XLA would otherwise test every entry again in each kernel that reads a parameter.
+        return computed_once(super()._valid().astype(jnp.float32)) > 0
 
     @property
     def _dim(self) -> int:

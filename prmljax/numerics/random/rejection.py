@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.kernels import jit
-from prmljax.numerics.elementary import any_true
+from prmljax.numerics.elementary import any_true, computed_once
 from prmljax.numerics.reductions.sharding import may_be_sharded, varying_like
 
 _GROUP, _SMALL = 32, 4096
@@ -86,7 +86,7 @@ def _in_groups(attempt: Callable[..., Array], params: tuple[Array, ...]) -> Arra
         values, pending, count = state
         bit = pending & -pending
         chosen = index[::_GROUP] + 31 - lax.clz(bit | 1)
-        value = attempt(chosen, count, *(p[chosen] for p in flat))
+        value = computed_once(attempt(chosen, count, *(p[chosen] for p in flat)))
         values = values.at[jnp.where(pending == 0, len(index), chosen)].set(value, mode="drop")
         again = value == jnp.inf
         return values, jnp.where(again, pending, pending ^ bit), jnp.where(again, count + 1, 1)

@@ -15,6 +15,7 @@ from prmljax.kernels import jit
 from prmljax.numerics.elementary import (
     any_true,
     by_precision,
+    computed_once,
     divide,
     epsilon,
     log_ratio,
@@ -121,7 +122,7 @@ def _transformed_proposal(
     u: Array, v: Array, mean: Array, shift: float, a: Array, b: Array
 ) -> tuple[Array, Array, Array]:
     """Return a count, mean − count and ln(uniform × envelope), as Hörmann (1993) proposes."""
-    u = u - 0.5
+    u = computed_once(u - 0.5)  # or each of its many readers would hash the random bits again
     edge = (0.5 - abs(u)).clip(1e-8)
     whole = jnp.floor(mean)  # kept apart, or a large mean would round the step
     step = jnp.floor((2 * a / edge + b) * u + (mean - whole + shift))
@@ -171,10 +172,8 @@ def binomial_draw(key: Array, n: Array, p: Array, q: Array) -> Array:
     low = jnp.where(small, rare, 0)
     none = jnp.exp(n * jnp.log1p(-low))
     inverted = _by_inversion(first, none, lambda k: (n - k) / (k + 1) * (low / (1 - low)))
-    rejected = rejection(
-        _propose_binomial, second, jnp.where(small, 100, n), jnp.where(small, 0.5, rare)
-    )
-    k = jnp.where(small, inverted, rejected)
+    large = jnp.where(small, 100, n), jnp.where(small, 0.5, rare)
+    k = jnp.where(small, inverted, rejection(_propose_binomial, second, *large))
     return jnp.where(p > q, n - k, k)
 
 
