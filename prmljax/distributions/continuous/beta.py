@@ -93,12 +93,8 @@ class Beta(Univariate, BregmanFamily):
 
     def _kl(self, other: Self) -> Array:
         a, b, c, d = self.alpha, self.beta, other.alpha, other.beta
-        shapes = (
-            equal_mean_gamma_kl(a, c)
-            + equal_mean_gamma_kl(b, d)
-            - equal_mean_gamma_kl(a + b, c + d)
-        )
-        return shapes + split_deviance(c, d, *self._shares())
+        each = equal_mean_gamma_kl(a, c) + equal_mean_gamma_kl(b, d)
+        return each - equal_mean_gamma_kl(a + b, c + d) + split_deviance(c, d, *self._shares())
 
     @property
     @guarded
@@ -139,9 +135,8 @@ class Beta(Univariate, BregmanFamily):
         return -digamma_diff(self.alpha, self.beta), -digamma_diff(self.beta, self.alpha)
 
     def _from_mean(self, *mean_logs: Array) -> Self:
-        return self._from_natural(
-            *jnp.unstack(concentration_from_logs(jnp.stack(mean_logs, -1)), axis=-1)
-        )
+        shapes = concentration_from_logs(jnp.stack(mean_logs, -1))
+        return self._from_natural(*jnp.unstack(shapes, axis=-1))
 
     @property
     def _matching(self) -> MomentMatching:

@@ -112,20 +112,15 @@ class Lomax(Univariate):
         within = Range(jnp.maximum(mean * 1e-35, floats.tiny), top)
         if "scale" not in frozen and "concentration" in frozen:
             a, start = self.concentration, top * self.concentration
-            within, term = (
-                within._replace(scale=top + start),
-                by_event(rows, _score_at_concentration),
-            )
+            within = within._replace(scale=top + start)
+            term = by_event(rows, _score_at_concentration)
             scale, *flags = solve_score(rows, term, jnp.positive, start, within, (event_share, a))
         elif "scale" not in frozen:
             # No maximum lies far under the harmonic mean of the positive events.
             term = by_event(rows, lambda x, event: (share(jnp.where(x > 0, event, 0), x),))
             start = 0.01 * event_share / means(rows, term)[1][0]
-            term, table = (
-                (_profile_terms, ())
-                if len(rows.columns) == 1
-                else (_censored_profile_terms, (event_share,))
-            )
+            term = _profile_terms if len(rows.columns) == 1 else _censored_profile_terms
+            table = () if len(rows.columns) == 1 else (event_share,)
             scale, *flags = solve_score(
                 rows, term, _score_ratio, start, within, table, _profile_loss
             )

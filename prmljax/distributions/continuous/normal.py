@@ -101,9 +101,8 @@ class Normal(Symmetric, BregmanFamily):
         return self.loc * self.precision, -self.precision / 2
 
     def _from_natural(self, first: Array, second: Array) -> Self:
-        return from_params(
-            type(self), loc=divide(first, -2 * second), scale=jax.lax.rsqrt(-2 * second)
-        )
+        precision = -2 * second
+        return from_params(type(self), loc=divide(first, precision), scale=jax.lax.rsqrt(precision))
 
     def _stats(self, x: Array) -> Arrays:
         return x, x**2

@@ -91,9 +91,8 @@ class CategoricalTrials(Trials):
         n = trailing(self._trials(), 1)
         last = n - first.sum(-1, keepdims=True)
         last = jnp.where((last < 0) & (last > -8 * epsilon(last) * n), 0, last)
-        return jnp.concatenate(
-            [jnp.broadcast_to(first, last.shape[:-1] + first.shape[-1:]), last], -1
-        )
+        first = jnp.broadcast_to(first, last.shape[:-1] + first.shape[-1:])
+        return jnp.concatenate([first, last], -1)
 
     def _from_mean(self, mean: Array) -> Self:
         probs = shares(self._all_counts(mean))

@@ -133,9 +133,8 @@ class NegativeBinomial(Counting, ClosedFormFamily):
             a, *flags = solve_score(rows, _score_at_mean, divide, start, within, (mean,))
         # With only zeros, the limit is the point 0.
         rate = divide(a, jnp.where(mean > 0, mean, epsilon(mean) ** 2 * jnp.minimum(a, 1)))
-        found = Estimate(
-            from_params(type(self), concentration=a, rate=rate), if_finite(count, mean), *flags
-        )
+        value = from_params(type(self), concentration=a, rate=rate)
+        found = Estimate(value, if_finite(count, mean), *flags)
         return found._replace(limit=jnp.where(mean > 0, found.limit, 2))
 
     def _to_scipy(self, stats: Any) -> Any:
@@ -150,6 +149,5 @@ def _score_at_rate(x: Array, rate: Array, a: Array) -> Arrays:
 def _score_at_mean(x: Array, mean: Array, a: Array) -> Arrays:
     """Return `_score_at_rate` for a known mean, in terms that do not cancel near the Poisson."""
     change = divide(x - mean, a + mean)
-    return digamma_diff_excess(a, x), deviance(
-        jnp.ones_like(change), divide(a + x, a + mean), change
-    )
+    loss = deviance(jnp.ones_like(change), divide(a + x, a + mean), change)
+    return digamma_diff_excess(a, x), loss

@@ -89,9 +89,8 @@ class Dirichlet(BregmanFamily):
     @guarded
     def entropy(self) -> Array:
         total, dim = self._total(), self.event_shape[0] - 1
-        return (
-            gamma_entropy(self.concentration).sum(-1) - gamma_entropy(total) - dim * digamma(total)
-        )
+        each = gamma_entropy(self.concentration).sum(-1)
+        return each - gamma_entropy(total) - dim * digamma(total)
 
     def _kl(self, other: Self) -> Array:
         a, c = self.concentration, other.concentration
@@ -169,11 +168,9 @@ class _Matching(MomentMatching[Dirichlet]):
         return (centre,), (jnp.log(centre) - mu[0],)
 
     def expected(self) -> tuple[Arrays, Arrays]:
-        return (self.d.mean,), (
-            digamma_diff_excess(self.d.concentration, others(self.d.concentration)),
-        )
+        a = self.d.concentration
+        return (self.d.mean,), (digamma_diff_excess(a, others(a)),)
 
     def solve(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> Dirichlet:
-        return self.d._from_natural(
-            concentration_from_logs(*mean_log_and_slack(centre[0], spread[0]))
-        )
+        mean_log, slack = mean_log_and_slack(centre[0], spread[0])
+        return self.d._from_natural(concentration_from_logs(mean_log, slack))

@@ -125,17 +125,15 @@ class MultivariateNormal(Elliptical, BregmanFamily):
 
     def _log_normalizer(self, first: Array, second: Array) -> Array:
         factor = matrices.cholesky(-2 * second)
-        return matrices.square_norm(matrices.solve(factor, first)) / 2 - matrices.half_log_det(
-            factor
-        )
+        z = matrices.solve(factor, first)
+        return matrices.square_norm(z) / 2 - matrices.half_log_det(factor)
 
     def _expected_stats(self) -> Arrays:
         return self.loc, self.covariance + matrices.outer(self.loc)
 
     def _from_mean(self, mean: Array, square: Array) -> Self:
-        return from_params(
-            type(self), loc=mean, scale_tril=matrices.cholesky(square - matrices.outer(mean))
-        )
+        factor = matrices.cholesky(square - matrices.outer(mean))
+        return from_params(type(self), loc=mean, scale_tril=factor)
 
     def _conjugate_log_normalizer(self, nu: Array, mean: Array, square: Array) -> Array:
         scatter = trailing(nu, 2) * (square - matrices.outer(mean))

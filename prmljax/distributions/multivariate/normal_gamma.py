@@ -125,9 +125,8 @@ class NormalGamma(PairFamily):
 
     def _from_mean(self, mean_log: Array, mean: Array, cross: Array, square: Array) -> Self:
         gamma, loc = self.precision_marginal()._from_mean(mean_log, mean), divide(cross, mean)
-        return from_params(
-            type(self), loc=loc, count=divide(1.0, square - cross * loc), **fields_of(gamma)
-        )
+        count = divide(1.0, square - cross * loc)
+        return from_params(type(self), loc=loc, count=count, **fields_of(gamma))
 
     def _fisher(self) -> Array:
         def centred(a: Array, second: Array, pull: Array, fourth: Array) -> Arrays:
@@ -139,13 +138,10 @@ class NormalGamma(PairFamily):
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         gamma = assemble(Gamma, concentration=self.concentration, rate=self.rate)
         marginal = gamma._estimate(second_part(rows), frozen)
-        count, loc, misfit = precision_weighted(
-            rows,
-            lambda x, precision: (x[..., None], trailing(precision, 2)),
-            self.loc[..., None],
-            frozen,
-        )
-        value = from_params(
-            type(self), loc=loc[..., 0], count=divide(1.0, misfit), **fields_of(marginal.value)
-        )
-        return Estimate(value, count + 0 * marginal.weight)
+
+        def as_arrays(mean: Array, precision: Array) -> Pair:
+            return mean[..., None], trailing(precision, 2)
+
+        weight, loc, count = precision_weighted(rows, as_arrays, self.loc[..., None], frozen)
+        value = from_params(type(self), loc=loc[..., 0], count=count, **fields_of(marginal.value))
+        return Estimate(value, weight + 0 * marginal.weight)

@@ -77,9 +77,8 @@ class MeanAndMatrix(WishartParameters, PairFamily):
         """The distribution of the mean, with the matrix integrated out."""
         df = self.df - (self._dim - 1)
         shrink = trailing(jax.lax.rsqrt(self.count) * jax.lax.rsqrt(df), 2)
-        return assemble(
-            MultivariateStudentT, df=df, loc=self.loc, scale_tril=shrink * self._scatter_factor()
-        )
+        factor = shrink * self._scatter_factor()
+        return assemble(MultivariateStudentT, df=df, loc=self.loc, scale_tril=factor)
 
     @guarded
     def _marginal(self) -> Any:
@@ -88,10 +87,9 @@ class MeanAndMatrix(WishartParameters, PairFamily):
     def _sample(self, key: Array) -> Pair:
         first, second = jax.random.split(key)
         root = self._matrix_marginal()._root_draw(first)
-        z = jax.random.normal(second, self.loc.shape, dtype_of(self)) / jnp.sqrt(
-            self.count[..., None]
-        )
-        return self.loc + self._unwhiten(root, z), keep_definite(root)
+        z = jax.random.normal(second, self.loc.shape, dtype_of(self))
+        step = self._unwhiten(root, z / jnp.sqrt(self.count[..., None]))
+        return self.loc + step, keep_definite(root)
 
     def _log_prob(self, x: Pair) -> Array:
         factor, matrix = matrices.cholesky(x[1]), self._matrix_marginal()
@@ -102,18 +100,14 @@ class MeanAndMatrix(WishartParameters, PairFamily):
     @guarded
     def entropy(self) -> Array:
         matrix = self._matrix_marginal()
-        given = (
-            self._dim * (LOG_2PI + 1 - jnp.log(self.count)) - matrix._power * matrix._mean_log_det()
-        )
-        return matrix.entropy() + given / 2
+        given = self._dim * (LOG_2PI + 1 - jnp.log(self.count))
+        return matrix.entropy() + (given - matrix._power * matrix._mean_log_det()) / 2
 
     def _kl(self, other: Self) -> Array:
         spread = self._dim * divide(deviance(self.count, other.count), self.count)
         shift = self.df * matrices.square_norm(self._whiten(self._factor, self.loc - other.loc))
-        return (
-            self._matrix_marginal()._kl(other._matrix_marginal())
-            + (spread + other.count * shift) / 2
-        )
+        marginal = self._matrix_marginal()._kl(other._matrix_marginal())
+        return marginal + (spread + other.count * shift) / 2
 
     @property
     @guarded
@@ -150,10 +144,8 @@ class MeanAndMatrix(WishartParameters, PairFamily):
 
     def _log_normalizer(self, first: Array, second: Array, pull: Array, fourth: Array) -> Array:
         second = self._uncoupled(second, pull, fourth)[1]
-        return (
-            self._matrix_marginal()._log_normalizer(first, second)
-            - self._dim * jnp.log(-2 * fourth) / 2
-        )
+        marginal = self._matrix_marginal()._log_normalizer(first, second)
+        return marginal - self._dim * jnp.log(-2 * fourth) / 2
 
     def _expected_stats(self) -> Arrays:
         mean_log_det, precision = self._matrix_marginal()._expected_stats()
@@ -180,11 +172,9 @@ class MeanAndMatrix(WishartParameters, PairFamily):
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         point = self._matrix_marginal()._matching.point
         marginal = self._matrix_marginal()._estimate(second_part(rows), frozen)
-        count, loc, misfit = precision_weighted(rows, lambda x, m: (x, *point(m)), self.loc, frozen)
-        value = from_params(
-            type(self), loc=loc, count=divide(float(self._dim), misfit), **fields_of(marginal.value)
-        )
-        return Estimate(value, count + 0 * marginal.weight)
+        weight, loc, count = precision_weighted(rows, lambda x, m: (x, *point(m)), self.loc, frozen)
+        value = from_params(type(self), loc=loc, count=count, **fields_of(marginal.value))
+        return Estimate(value, weight + 0 * marginal.weight)
 
 
 @register("NormalWishart")

@@ -14,7 +14,7 @@ from prmljax.data.averages import means
 from prmljax.data.inputs import Frozen
 from prmljax.data.pytree import replace
 from prmljax.data.rows import Rows
-from prmljax.numerics.elementary import epsilon
+from prmljax.numerics.elementary import divide, epsilon
 from prmljax.numerics.linalg.matrices import cholesky, matvec, solve_gram, sum_last
 
 Pair = tuple[Array, Array]
@@ -64,9 +64,10 @@ def second_part(rows: Rows) -> Rows:
 def precision_weighted(
     rows: Rows, read: Callable[[Array, Array], tuple], loc: Array, frozen: Frozen
 ) -> tuple[Array, Array, Array]:
-    """Return the total weight, the m of least mean (μ − m)ᵀΛ(μ − m), and that mean.
+    """Return the total weight, and the most likely `loc` and `count`.
 
-    `read` takes a row to its vector μ and its matrix Λ. If the location is frozen, m is `loc`.
+    They are the m of least mean (μ − m)ᵀΛ(μ − m), and D over that mean. `read` takes a row to its
+    vector μ and its matrix Λ. If the location is frozen, m is `loc`.
     """
 
     def about(first: Array, second: Array, pivot: Array) -> tuple[Array, ...]:
@@ -80,7 +81,8 @@ def precision_weighted(
         return if_finite(count, misfit), pivot + shift, misfit, sum_last(shift * pull)
 
     if "loc" in frozen:
-        count, _, misfit, _ = best(loc)
-        return count, loc, misfit
-    count, loc, misfit, gain = best(lax.stop_gradient(best(jnp.zeros_like(loc))[1]))
-    return count, loc, jnp.where(misfit - gain > 16 * epsilon(gain) * misfit, misfit - gain, 0)
+        weight, _, misfit, _ = best(loc)
+    else:
+        weight, loc, misfit, gain = best(lax.stop_gradient(best(jnp.zeros_like(loc))[1]))
+        misfit = jnp.where(misfit - gain > 16 * epsilon(gain) * misfit, misfit - gain, 0)
+    return weight, loc, divide(float(loc.shape[-1]), misfit)

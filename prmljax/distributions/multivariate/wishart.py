@@ -93,15 +93,24 @@ class MatrixFamily(WishartParameters, BregmanFamily):
     def _kl(self, other: Self) -> Array:
         return wishart.divergence(self.df, other.df, self._relative(self._factor, other._factor))
 
+    def _scale_to(self, power: int) -> Array:
+        """Return the scale matrix to the power ±1. That of X^power is `_scale_to(power)`."""
+        return self.scale if power == 1 else matrices.inverse_gram(self.scale_tril)
+
+    def _scatter(self) -> Array:
+        """Return W⁻¹ for the Wishart, and Ψ for its inverse."""
+        return self._scale_to(-self._power)
+
+    def _with_scale_to(self, power: int, matrix: Array, df: Array) -> Self:
+        """Return the member with these degrees of freedom whose `_scale_to(power)` is `matrix`."""
+        factor = (matrices.cholesky if power == 1 else matrices.cholesky_of_inverse)(matrix)
+        return from_params(type(self), df=df, scale_tril=factor)
+
     def _natural(self) -> Arrays:
         return self._power * self.df / 2, -self._scatter() / 2
 
-    @abc.abstractmethod
-    def _with_rate(self, df: Array, rate: Array) -> Self:
-        """Return the member whose `_scatter` is twice `rate`."""
-
     def _from_natural(self, first: Array, second: Array) -> Self:
-        return self._with_rate(2 * self._power * first, -second)
+        return self._with_scale_to(-self._power, -2 * second, 2 * self._power * first)
 
     def _stats(self, x: Array) -> Arrays:
         factor = matrices.cholesky(x)
@@ -114,25 +123,12 @@ class MatrixFamily(WishartParameters, BregmanFamily):
     def _log_normalizer(self, first: Array, second: Array) -> Array:
         return wishart.log_normalizer(self._power * first, -second)
 
-    @abc.abstractmethod
-    def _mean_power(self) -> Array:
-        """Return E[X^power]."""
-
     def _expected_stats(self) -> Arrays:
-        return self._mean_log_det(), self._mean_power()
+        return self._mean_log_det(), trailing(self.df, 2) * self._scale_to(self._power)
 
-    @abc.abstractmethod
-    def _with_mean_power(self, df: Array, mean: Array) -> Self:
-        """Return the member whose E[X^power] is `mean`."""
-
-    def _from_mean(self, mean_log_det: Array, mean: Array) -> Self:
-        factor = matrices.cholesky(mean)
-        gap = 2 * matrices.half_log_det(factor) - self._power * mean_log_det
-        return self._matching.solve((mean,), (gap,), frozenset())
-
-    @abc.abstractmethod
-    def _scatter(self) -> Array:
-        """Return the inverse of the scale matrix of X^power."""
+    def _from_mean(self, *mu: Array) -> Self:
+        centre, spread = self._matching.summarize(*mu)
+        return self._matching.solve(centre, spread, frozenset())
 
     @property
     def _matching(self) -> MomentMatching:
@@ -154,7 +150,7 @@ class _Matching(MomentMatching[MatrixFamily]):
 
     def expected(self) -> tuple[Arrays, Arrays]:
         d = self.d
-        return (d._mean_power(),), (log_det_gap((d.df - d._dim + 1) / 2, d._dim),)
+        return (d._expected_stats()[1],), (log_det_gap((d.df - d._dim + 1) / 2, d._dim),)
 
     def solve(self, centre: Arrays, spread: Arrays, frozen: Frozen) -> MatrixFamily:
         d = self.d
@@ -165,7 +161,7 @@ class _Matching(MomentMatching[MatrixFamily]):
             df = df_from_mean_log_det(log_det - 2 * d._power * d._half_log_det(), d._dim)
         else:
             df = 2 * shape_from_gap(spread[0], d._dim) + (d._dim - 1)
-        return d._with_mean_power(df, centre[0])
+        return d._with_scale_to(d._power, divide(centre[0], trailing(df, 2)), df)
 
 
 class _InverseMatching(_Matching):
@@ -208,9 +204,8 @@ class Wishart(MatrixFamily):
     @property
     @guarded
     def variance(self) -> Array:
-        return trailing(self.df, 2) * (
-            self.scale**2 + matrices.outer(matrices.diagonal(self.scale))
-        )
+        scale = self.scale
+        return trailing(self.df, 2) * (scale**2 + matrices.outer(matrices.diagonal(scale)))
 
     @property
     @guarded
@@ -218,20 +213,6 @@ class Wishart(MatrixFamily):
         """NaN unless df > D + 1."""
         excess = trailing(self.df - self._dim - 1, 2)
         return nan_unless(excess > 0, excess * self.scale)
-
-    def _with_rate(self, df: Array, rate: Array) -> Self:
-        return from_params(type(self), df=df, scale_tril=matrices.cholesky_of_inverse(2 * rate))
-
-    def _mean_power(self) -> Array:
-        return self.mean
-
-    def _with_mean_power(self, df: Array, mean: Array) -> Self:
-        return from_params(
-            type(self), df=df, scale_tril=matrices.cholesky(divide(mean, trailing(df, 2)))
-        )
-
-    def _scatter(self) -> Array:
-        return matrices.inverse_gram(self.scale_tril)
 
     def _scalar_marginals(self) -> tuple[Any, str]:
         shape, rate = self.df[..., None] / 2, 0.5 / matrices.square_norm(self.scale_tril)
@@ -266,41 +247,24 @@ class InverseWishart(MatrixFamily):
         bartlett = bartlett_draw(key, self.df, self._dim)
         return matrices.solve_matrix(bartlett, self._factor.mT).mT
 
-    def _diverging(self, finite: Array, values: Array) -> Array:
-        """Return `values` where `finite`; elsewhere inf on the diagonal, and NaN off it."""
-        lost = jnp.where(matrices.identity_like(values) == 1, jnp.inf, jnp.nan)
-        return jnp.where(finite, values, lost)
-
     @property
     @guarded
     def mean(self) -> Array:
         excess = trailing(self.df - self._dim - 1, 2)
-        return self._diverging(excess > 0, over_positive(self.scale, excess))
+        lost = jnp.where(matrices.identity_like(self.scale_tril) == 1, jnp.inf, jnp.nan)
+        return jnp.where(excess > 0, over_positive(self.scale, excess), lost)
 
     @property
     @guarded
     def variance(self) -> Array:
-        k = trailing(self.df - self._dim, 2)
-        spread = (k + 1) * self.mean**2 + (k - 1) * matrices.outer(matrices.diagonal(self.mean))
+        k, mean = trailing(self.df - self._dim, 2), self.mean
+        spread = (k + 1) * mean**2 + (k - 1) * matrices.outer(matrices.diagonal(mean))
         return nan_unless(k > 1, over_positive(divide(spread, k), k - 3))
 
     @property
     @guarded
     def mode(self) -> Array:
         return divide(self.scale, trailing(self.df + self._dim + 1, 2))
-
-    def _with_rate(self, df: Array, rate: Array) -> Self:
-        return from_params(type(self), df=df, scale_tril=matrices.cholesky(2 * rate))
-
-    def _mean_power(self) -> Array:
-        return trailing(self.df, 2) * matrices.inverse_gram(self.scale_tril)
-
-    def _with_mean_power(self, df: Array, mean: Array) -> Self:
-        factor = matrices.cholesky_of_inverse(divide(mean, trailing(df, 2)))
-        return from_params(type(self), df=df, scale_tril=factor)
-
-    def _scatter(self) -> Array:
-        return self.scale
 
     def _scalar_marginals(self) -> tuple[Any, str]:
         shape, scale = (self.df[..., None] - self._dim + 1) / 2, matrices.diagonal(self.scale) / 2

@@ -29,8 +29,8 @@ def matmul(a: Array, b: Array) -> Array:
     """Return a @ b, at the highest precision."""
     if a.shape[-1] > _UNROLLED or a.shape[-1] == 0:
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-    products = [a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1])]
-    return sum(products[1:], products[0])
+    products = (lax.index_in_dim(a, k, -1) * lax.index_in_dim(b, k, -2) for k in range(a.shape[-1]))
+    return reduce(operator.add, products)
 
 
 def matvec(a: Array, x: Array) -> Array:
@@ -127,6 +127,7 @@ def below_diagonal_norm(a: Array) -> Array:
     return (jnp.tril(a, -1) ** 2).sum((-2, -1))
 
 
+@jit
 def half_log_det(factor: Array) -> Array:
     """Return ln det L, which is ½ ln det L Lᵀ."""
     if factor.shape[-1] > _UNROLLED:
@@ -157,9 +158,10 @@ def cholesky(a: Array, ok: Array | bool = True) -> Array:
         rows.append(row)
         for j in range(i + 1):
             rest = (a[..., i, j] + a[..., j, i]) / 2 - sum(row[k] * rows[j][k] for k in range(j))
-            row.append(
-                divide(rest, rows[j][j]) if j < i else jnp.sqrt(nan_unless(ok & (rest > 0), rest))
-            )
+            if j < i:
+                row.append(divide(rest, rows[j][j]))
+            else:
+                row.append(jnp.sqrt(nan_unless(ok & (rest > 0), rest)))
     zero = jnp.zeros_like(a[..., 0, 0])
     entries = [entry for row in rows for entry in row + [zero] * (size - len(row))]
     return jnp.stack(entries, -1).reshape(a.shape)
@@ -303,23 +305,17 @@ def condition_factors(signal: Array, noise: Array, own: Array) -> tuple[Array, A
     return joint[..., :k, :k], joint[..., k:, :k], joint[..., k:, k:]
 
 
-def split_outer(a: Array, v: Array, weight: Array | float) -> tuple[Array, Array]:
-    """Return a + w vvᵀ and weight − w, for the greatest w ≤ weight that does not swamp `a`."""
-    own, added = diagonal(a), jnp.asarray(weight, a.dtype)[..., None] * v * v
-    ratio = lax.stop_gradient(jnp.where(own > 0, share(added, own), 0).max(-1))
-    inside = weight / jnp.maximum(ratio, 1)
-    return a + trailing(inside, 2) * outer(v), weight - inside
-
-
 def cholesky_with_outer(a: Array, v: Array, weight: Array | float) -> tuple[Array, Array]:
     """Return the factor of a + weight × vvᵀ, and whether it has full rank.
 
     It is the rank-one update of Gill, Golub, Murray and Saunders (1974), so a long v does not round
     `a` away.
     """
-    matrix, rest = split_outer(a, v, weight)
-    factor = cholesky(matrix)
-    p, rest = solve(factor, v), rest[..., None]
+    own, added = diagonal(a), jnp.asarray(weight, a.dtype)[..., None] * v * v
+    ratio = lax.stop_gradient(jnp.where(own > 0, share(added, own), 0).max(-1))
+    inside = weight / jnp.maximum(ratio, 1)  # as much as does not swamp `a`, which may be singular
+    factor = cholesky(a + trailing(inside, 2) * outer(v))
+    p, rest = solve(factor, v), (weight - inside)[..., None]
     size, squares = p.shape[-1], rest * p * p
     before = 1 + matvec(jnp.tri(size, k=-1, dtype=p.dtype), squares)
     old, new = jnp.sqrt(before), jnp.sqrt(before + squares)

@@ -57,8 +57,5 @@ def condition_singular(
     rows = joint_root(signal, noise, own)
     spare = jnp.where(exact, lax.stop_gradient(_unit(own, -1))[..., 0], 0)
     joint = _factor_with_own_noise(rows, jnp.concatenate([(~seen).astype(own.dtype), spare], -1))
-    return (
-        joint[..., :k, :k],
-        joint[..., k:, :k],
-        jnp.where(exact[..., None, :], 0, joint[..., k:, k:]),
-    )
+    factor = jnp.where(exact[..., None, :], 0, joint[..., k:, k:])
+    return joint[..., :k, :k], joint[..., k:, :k], factor

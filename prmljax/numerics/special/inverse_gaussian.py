@@ -93,10 +93,8 @@ def offset_quantile(root: Array, p: Array, q: Array) -> Array:
     params = (root, *log_levels(p, q))
     root, log_p, log_q = lax.stop_gradient(params)
     # Neither tail exceeds exp(−z² / 2).
-    low, high = (
-        offset_of_score(root, -jnp.sqrt(1 - 2 * log_p)),
-        offset_of_score(root, jnp.sqrt(1 - 2 * log_q)),
-    )
+    low = offset_of_score(root, -jnp.sqrt(1 - 2 * log_p))
+    high = offset_of_score(root, jnp.sqrt(1 - 2 * log_q))
     start = offset_of_score(root, jnp.sqrt(-2 * log_q) - jnp.sqrt(-2 * log_p))
     t = bracketed(partial(halley, partial(at_offset, root), log_p, log_q), start, low, high)
     return implicit(offset_residual, t, params)

@@ -57,13 +57,14 @@ def _shift(x: Array) -> tuple[int, tuple[float, ...], Array, Array, Array]:
     return steps, numbers, small, low, divide(1.0, jnp.where(small, x + steps, x))
 
 
-@with_partials(lambda t, x: t * stirling_slope(x))
-def stirling(x: Array) -> Array:
-    """Return δ(x) = ln Γ(x) − (x − ½) ln x + x − ½ ln 2π, for x > 0."""
+@jit
+def _stirling_bend(x: Array) -> Array:
+    """Return x² δ″(x), which is ½ at 0, and about 1 / 6x for a large x."""
     steps, numbers, small, low, r = _shift(x)
-    series = r * polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(numbers, 1)], r * r)
-    product = math.prod(((low + j) * r for j in range(1, steps)), start=math.exp(steps))
-    return series - jnp.where(small, (low + 0.5) * jnp.log(low * r) + jnp.log(product), 0)
+    series = r * polynomial(numbers, r * r)
+    # Each step of the recurrence adds 1 / 2y²(y + 1)² to δ″.
+    later = sum(0.5 / ((low + j) * (low + j + 1)) ** 2 for j in range(1, steps))
+    return jnp.where(small, low**2 * (r * r * series + later) + 0.5 / (low + 1) ** 2, series)
 
 
 @with_partials(lambda t, x: divide(divide(t, x), x) * _stirling_bend(x))
@@ -79,14 +80,13 @@ def stirling_slope(x: Array) -> Array:
     return series + jnp.where(small, jnp.log(1 + steps * inverse) - harmonic, 0)
 
 
-@jit
-def _stirling_bend(x: Array) -> Array:
-    """Return x² δ″(x), which is ½ at 0, and about 1 / 6x for a large x."""
+@with_partials(lambda t, x: t * stirling_slope(x))
+def stirling(x: Array) -> Array:
+    """Return δ(x) = ln Γ(x) − (x − ½) ln x + x − ½ ln 2π, for x > 0."""
     steps, numbers, small, low, r = _shift(x)
-    series = r * polynomial(numbers, r * r)
-    # Each step of the recurrence adds 1 / 2y²(y + 1)² to δ″.
-    later = sum(0.5 / ((low + j) * (low + j + 1)) ** 2 for j in range(1, steps))
-    return jnp.where(small, low**2 * (r * r * series + later) + 0.5 / (low + 1) ** 2, series)
+    series = r * polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(numbers, 1)], r * r)
+    product = math.prod(((low + j) * r for j in range(1, steps)), start=math.exp(steps))
+    return series - jnp.where(small, (low + 0.5) * jnp.log(low * r) + jnp.log(product), 0)
 
 
 def digamma_gap(x: Array) -> Array:

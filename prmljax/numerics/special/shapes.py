@@ -55,7 +55,7 @@ def _excess(a: Array) -> Array:
 
 
 def inverse_digamma(y: Array) -> Array:
-    """Return the a with ψ(a) = y, by a fixed number of Newton's steps."""
+    """Return the a with ψ(a) = y, by a fixed number of Newton's steps from Minka's (2000) start."""
     residual = partial(with_slope, lambda a, y: digamma(a) - y)
     fixed = lax.stop_gradient(y)
 
@@ -63,9 +63,7 @@ def inverse_digamma(y: Array) -> Array:
         value, slope = residual(a, fixed)
         return a - value / slope
 
-    start = jnp.where(
-        fixed > -2.22, jnp.exp(fixed) + 0.5, -1 / (fixed + np.euler_gamma)
-    )  # Minka (2000)
+    start = jnp.where(fixed > -2.22, jnp.exp(fixed) + 0.5, -1 / (fixed + np.euler_gamma))
     return implicit(residual, lax.fori_loop(0, by_precision(y, 4, 6), step, start), (y,))
 
 
