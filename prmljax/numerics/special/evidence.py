@@ -6,10 +6,11 @@ integrate a likelihood against a prior.
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from prmljax.kernels import broadcasting, jit
 from prmljax.numerics.elementary import divide, log_growth, log_ratio, share
+from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.special.saddle import deviance, digamma_diff_excess, digamma_gap, stirling
 
 
@@ -17,6 +18,28 @@ from prmljax.numerics.special.saddle import deviance, digamma_diff_excess, digam
 def peak_growth(a: Array, s: Array) -> Array:
     """Return log_peak(a + s) − log_peak(a)."""
     return jnp.where(s == 0, 0, stirling(a) - stirling(a + s)) + log_growth(a, s) / 2
+
+
+@jax.custom_jvp
+def _gap(a: Array, b: Array, c: Array, d: Array, total: Array) -> Array:
+    """Return (a b − c d) / total, for b and d within the total.
+
+    The products of a narrow prior and many rows nearly cancel, so they are taken exactly. A power
+    of 2 keeps them in range, and rounds nothing.
+    """
+    info = jnp.finfo(total.dtype)
+    unit = lax.reduce_precision(1 / total.clip(info.tiny, 0.25 / info.tiny), info.nexp, 0)
+    difference = Total.of(a).times(b * unit).minus(Total.of(c).times(d * unit))
+    return share(difference, total * unit)
+
+
+@_gap.defjvp
+@broadcasting
+def _gap_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    def plain(a: Array, b: Array, c: Array, d: Array, total: Array) -> Array:
+        return a * share(b, total) - c * share(d, total)
+
+    return _gap(*primals), jax.jvp(plain, primals, tangents)[1]
 
 
 def pooled_deviance(first: Array, second: Array, left: Array, right: Array, gap: Array) -> Array:
@@ -35,7 +58,8 @@ def pooled_deviance(first: Array, second: Array, left: Array, right: Array, gap:
 def rate_pooling_loss(events: Array, exposure: Array, more: Array, longer: Array) -> Array:
     """Return the log-likelihood that two Poisson samples lose by sharing one rate."""
     left, right = share(exposure, exposure + longer), share(longer, exposure + longer)
-    return pooled_deviance(events, more, left, right, more * left - events * right)
+    gap = _gap(more, exposure, events, longer, exposure + longer)
+    return pooled_deviance(events, more, left, right, gap)
 
 
 @jit
@@ -43,7 +67,7 @@ def split_pooling_loss(a: Array, b: Array, c: Array, d: Array) -> Array:
     """Return the log-likelihood that the counts a : b and c : d lose by sharing one chance."""
     total = (a + b) + (c + d)
     left, right = share(a + b, total), share(c + d, total)
-    gap = c * share(b, total) - d * share(a, total)
+    gap = _gap(c, b, d, a, total)
     return pooled_deviance(a, c, left, right, gap) + pooled_deviance(b, d, left, right, -gap)
 
 
