@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from prmljax.conjugate.hierarchies.base import Hierarchy, Members
-from prmljax.conjugate.hierarchies.choice import special_hierarchy
+from prmljax.conjugate.hierarchies.choice import hierarchy_of
+from prmljax.conjugate.hierarchies.general import GeneralHierarchy
 from prmljax.conjugate.hierarchies.variances import Variances
 from prmljax.conjugate.mixed import without_mixture
 from prmljax.core.batched import dtype_of
@@ -19,16 +20,10 @@ from prmljax.fitting.empirical_bayes import segment_priors
 from prmljax.kernels import array_namespace, jit
 from prmljax.numerics.elementary import mask_invalid, share, sqrt
 from prmljax.pooling.coarsening import fewest_nodes
-from prmljax.pooling.general import GeneralHierarchy
 from prmljax.pooling.padding import padded_members, sample_capacity, segment_padding
 from prmljax.pooling.quadrature import Nodes, differentiable, merge_strengths, place_nodes
 from prmljax.pooling.search import search
 from prmljax.pooling.thinning import sample_size, thinned
-
-
-def hierarchy_of(model: Any) -> type[Hierarchy]:
-    """Return the kind of hierarchy that pools this model."""
-    return special_hierarchy(model) or GeneralHierarchy
 
 
 def has_data(model: Any) -> Any:

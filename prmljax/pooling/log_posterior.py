@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from prmljax.conjugate.hierarchies.base import Derivatives, Hierarchy, Members
 from prmljax.data.pytree import replace
+from prmljax.kernels import jit
 from prmljax.kernels.blocks import unless_padding
 from prmljax.kernels.platforms import must_run
 from prmljax.numerics.elementary import any_true, computed_once
@@ -89,12 +90,12 @@ def _sum_over_members(term: Callable, members: Members, *tables: Any) -> Any:
     """
     count, segments = len(members.weight), members.segments
     blocks = -(-count // _BLOCK)
+    if blocks == 1:
+        return jax.tree.map(members.sum, members.map(term, *tables))
 
+    @jit  # so that `eval_shape` and the loop share one trace
     def terms(some: Members) -> Any:
         return some.map(term, *tables)
-
-    if blocks == 1:
-        return jax.tree.map(members.sum, terms(members))
 
     @jax.checkpoint
     def add(sums: Any, index: Array) -> tuple[Any, None]:
@@ -108,6 +109,6 @@ def _sum_over_members(term: Callable, members: Members, *tables: Any) -> Any:
         found = unless_padding(must_run(any_true(block.weight != 0)), terms, block)
         return jax.tree.map(leaf, sums, found), None
 
-    shapes = jax.eval_shape(terms, members)
+    shapes = jax.eval_shape(lambda: terms(jax.tree.map(lambda x: x[:_BLOCK], members)))
     zeros = jax.tree.map(lambda x: jnp.zeros((segments, *x.shape[1:]), x.dtype), shapes)
     return lax.scan(add, zeros, jnp.arange(blocks * _BLOCK, dtype=jnp.int32).reshape(blocks, -1))[0]

@@ -45,10 +45,10 @@ class MemberNodes(NamedTuple):
         hierarchy, (log_strength, coefficients, learned) = posterior.hierarchy, posterior.nodes
         centre = centre_at(coefficients, posterior.design(features))
         nodes = cls(hierarchy, model, centre, log_strength, learned)
+        if learned_from is None and not posterior.is_mixture:
+            return nodes._replace(log_weight=learned.clip(-80))
         now = hierarchy.likelihood(model)
         if learned_from is None:
-            if not posterior.is_mixture:
-                return nodes._replace(log_weight=learned.clip(-80))
             return nodes._with_weights(learned + nodes._log_evidence(now))
 
         nodes = nodes._with_weak_priors()

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.conjugate.hierarchies.base import Hierarchy, Members
+from prmljax.conjugate.hierarchies.base import Derivatives, Hierarchy, Members
 from prmljax.data.pytree import replace
 from prmljax.kernels import jit
 from prmljax.numerics.elementary import any_true, trailing, tree_where
@@ -58,8 +58,8 @@ def search(hierarchy: Hierarchy, members: Members) -> Search:
     def advance(carry: tuple[Search, Array]) -> tuple[Search, Array]:
         state, steps = carry
         weight = jnp.where(members.per_member(state.running), members.weight, 0)
-        new = _advance(hierarchy, replace(members, weight=weight), state)
-        return tree_where(state.running, new, state), steps + 1
+        found = derivatives(hierarchy, replace(members, weight=weight), state.centres, state.grid)
+        return _advance(state, found, hierarchy.longest_step), steps + 1
 
     def goes_on(carry: tuple[Search, Array]) -> Array:
         return any_true(carry[0].running) & (carry[1] < _MOST_STEPS)
@@ -86,9 +86,10 @@ def _start(hierarchy: Hierarchy, features: int) -> Search:
     )
 
 
-def _advance(hierarchy: Hierarchy, members: Members, state: Search) -> Search:
+@jit(static_argnames="longest_step")
+def _advance(state: Search, found: Derivatives, longest_step: float) -> Search:
     """Take a Newton step at every strength, and narrow the grid of a segment that has settled."""
-    gradient, hessian, in_strength = derivatives(hierarchy, members, state.centres, state.grid)
+    gradient, hessian, in_strength = found
     factor = _curvature_factor(gradient, hessian)
     step = jnp.nan_to_num(matrices.solve_gram(factor, gradient))
     turned = matrices.sum_last(step * state.last_step) < 0
@@ -104,16 +105,17 @@ def _advance(hierarchy: Hierarchy, members: Members, state: Search) -> Search:
     places = jnp.linspace(first.astype(step.dtype), last.astype(step.dtype), _STRENGTHS, axis=-1)
     centres = state.centres + step.reshape(state.centres.shape)
     grid, centres = jax.vmap(_interpolate)(places, (state.grid, centres))
-    return Search(
+    new = Search(
         grid,
         centres,
         factor=factor,
         log_density=log_density,
         last_step=jnp.where(trailing(moving, 2), step, 0),
-        longest_step=jnp.where(moving[:, None], longest, hierarchy.longest_step),
+        longest_step=jnp.where(moving[:, None], longest, longest_step),
         newton_steps=jnp.where(moving, state.newton_steps + 1, 0),
         running=moving | narrows,
     )
+    return tree_where(state.running, new, state)
 
 
 def _curvature_factor(gradient: Array, hessian: Array) -> Array:

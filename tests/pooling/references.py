@@ -91,9 +91,10 @@ def many_means(y, se, members):
     whole, each = np.sqrt(np.var(y) + np.mean(se**2)), []
     for tau in whole * np.linspace(0.0005, 1, 1000):
         weights = 1 / (tau**2 + se**2)
-        gaps, pull = y - weights @ y / weights.sum(), (se**2 * weights)[:members]
-        log_density = np.log(weights).sum() - np.log(weights.sum()) - weights @ gaps**2
-        std = np.sqrt(pull * tau**2 + pull**2 / weights.sum())
+        total, pull = weights.sum(), se[:members] ** 2 * weights[:members]
+        gaps = y - (weights * y).sum() / total  # BLAS would start threads for each product
+        log_density = (np.log(weights) - weights * gaps**2).sum() - np.log(total)
+        std = np.sqrt(pull * tau**2 + pull**2 / total)
         each.append((log_density / 2, y[:members] - pull * gaps[:members], std))
     log_density, mean, std = map(np.array, zip(*each, strict=True))
     return Grid(log_density, stats.norm, mean, std)

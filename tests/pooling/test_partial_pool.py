@@ -10,6 +10,7 @@ from scipy import optimize, special, stats
 
 import prmljax as pj
 from tests.extend.outside import FailuresModel
+from tests.fitting.mixture_sweep import binomial_terms
 from tests.pooling import references
 from tests.pooling.examples import EFFECTS, ERRORS, SHOPS, binomial, first, gaussian, poisson
 from tests.registry.models import MODELS
@@ -61,13 +62,19 @@ def test_many_members_give_the_maximum_of_a_beta_binomial_regression(size):
     def shapes(t):
         return np.exp(t[2]) * special.expit(np.multiply.outer([1, -1], t[0] + t[1] * (x - 5)))
 
-    best = optimize.minimize(
-        lambda t: -stats.betabinom(n, *shapes(t)).logpmf(k).mean(), [-1, 0, 2], tol=1e-7
-    ).x
+    def loss_and_gradient(t):
+        a, b = shapes(t)
+        evidence, (in_a, in_b) = binomial_terms(np.log([a, b]), k, n)
+        in_logit = (in_a * b - in_b * a) / (a + b)
+        return -evidence.mean(), -np.mean([in_logit, in_logit * (x - 5), in_a + in_b], 1)
+
+    best = optimize.minimize(loss_and_gradient, [-1, 0, 2], jac=True, tol=1e-7).x
     pooled = pj.partial_pool(binomial(k, n), features=x)
     want, got = stats.beta(*(shapes(best) + np.array([k, n - k]))), pooled.model.posterior()
     np.testing.assert_allclose(pooled.coefficients, best[1:2], atol=0.2 / size + 1e-4)
-    assert np.max(abs(got.mean - want.mean()) / want.std()) < (0.1 if size == 200 else 0.01)
+    assert np.max(abs(np.asarray(got.mean) - want.mean()) / want.std()) < (
+        0.1 if size == 200 else 0.01
+    )
 
 
 def test_very_many_members_that_are_alike():

@@ -17,6 +17,7 @@ from jax import Array
 from prmljax.conjugate.members import under_prior
 from prmljax.data.pytree import Pytree
 from prmljax.numerics.elementary import share, trailing
+from prmljax.numerics.reductions.indexing import take
 
 
 class Members(Pytree):
@@ -69,7 +70,9 @@ def rows_of(tree: Any, segment: Array) -> Any:
     """Index every leaf by these segments. A single row is broadcast, which is much quicker."""
 
     def leaf(x: Array) -> Array:
-        return jnp.broadcast_to(x[0], segment.shape + x.shape[1:]) if len(x) == 1 else x[segment]
+        if len(x) == 1:
+            return jnp.broadcast_to(x.squeeze(0), segment.shape + x.shape[1:])
+        return take(x, segment)
 
     return jax.tree.map(leaf, tree)
 
@@ -90,11 +93,12 @@ class Derivatives(NamedTuple):
     ) -> "Derivatives":
         """Differentiate `f(centre, log_strength)` in forward mode, which fuses best."""
 
-        def twice(x: Array) -> tuple[Array, Array]:
-            return (jax.jacfwd(f)(x, log_strength),) * 2
+        def slopes(x: Array) -> tuple[Array, tuple[Array, Array]]:
+            both = jax.jacfwd(f, (0, 1))(x, log_strength)
+            return both[0], both
 
-        hessian, gradient = jax.jacfwd(twice, has_aux=True)(centre)
-        return cls(gradient, hessian, jax.jacfwd(f, 1)(centre, log_strength))
+        hessian, (gradient, in_strength) = jax.jacfwd(slopes, has_aux=True)(centre)
+        return cls(gradient, hessian, in_strength)
 
 
 class Hierarchy(Pytree):

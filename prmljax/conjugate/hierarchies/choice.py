@@ -4,6 +4,7 @@ from typing import Any
 
 from prmljax.conjugate.hierarchies.base import Hierarchy
 from prmljax.conjugate.hierarchies.counts import ChanceHierarchy, RateHierarchy
+from prmljax.conjugate.hierarchies.general import GeneralHierarchy
 from prmljax.conjugate.hierarchies.known_noise import KnownNoiseHierarchy
 from prmljax.conjugate.hierarchies.unknown_noise import MeanHierarchy, RegressionHierarchy
 from prmljax.conjugate.multivariate_mean import MultivariateNormalMeanModel
@@ -30,6 +31,7 @@ _BY_MODEL_OR_PRIOR: dict[type, type[Hierarchy]] = {
 }
 
 
-def special_hierarchy(model: Any) -> type[Hierarchy] | None:
-    """Return the hierarchy that is written for this model or for its prior's family, if any."""
-    return _BY_MODEL_OR_PRIOR.get(type(model)) or _BY_MODEL_OR_PRIOR.get(family_of(model._prior))
+def hierarchy_of(model: Any) -> type[Hierarchy]:
+    """Return the hierarchy of this model or of its prior's family, or else the general one."""
+    by_prior = _BY_MODEL_OR_PRIOR.get(family_of(model._prior), GeneralHierarchy)
+    return _BY_MODEL_OR_PRIOR.get(type(model), by_prior)

@@ -5,8 +5,7 @@ N(centre, τ² L Lᵀ) with τ² = exp(−log_strength). A member's data are hel
 z = A u + N(0, I), which serves a member with any number of rows, and none.
 """
 
-import abc
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import Array, lax
 
 from prmljax.conjugate.hierarchies.base import Derivatives, Hierarchy, Members
 from prmljax.data.pytree import replace
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import epsilon, trailing
 from prmljax.numerics.linalg import matrices
 from prmljax.numerics.linalg.matrices import matmul, matvec, outer
@@ -51,9 +51,6 @@ class GaussianHierarchy(Hierarchy):
 
     longest_step: ClassVar = float("inf")
     slope_scale: ClassVar = _FAR
-
-    @abc.abstractmethod
-    def likelihood(self, model: Any) -> Observation: ...
 
     def _with_shape_and_bounds(self, members: Members) -> Self:
         """Return a copy with `start`, `shape` and `bounds`, which follow from the other fields."""
@@ -95,6 +92,7 @@ class GaussianHierarchy(Hierarchy):
         taper = (matrices.square_norm(centre) + jnp.exp(-log_strength)) / _FAR**2
         return -(log_strength + taper) / 2
 
+    @jit
     def _posterior(
         self, observed: Observation, centre: Array, log_strength: Array
     ) -> tuple[Array, Array]:

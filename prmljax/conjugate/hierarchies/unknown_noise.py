@@ -21,6 +21,7 @@ from prmljax.distributions.continuous.inverse_gamma import InverseGamma
 from prmljax.distributions.continuous.normal import Normal
 from prmljax.distributions.continuous.student_t import StudentT
 from prmljax.distributions.multivariate.normal_wishart import NormalWishart
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import epsilon, share, sqrt
 from prmljax.numerics.linalg import matrices
 from prmljax.numerics.linalg.matrices import matmul, matvec, outer, square_norm
@@ -42,11 +43,7 @@ class UnknownNoiseHierarchy(GaussianHierarchy):
     def _residuals(model: Any) -> Residuals:
         """Return one member's residuals about its own least-squares fit."""
 
-    @classmethod
-    def _fit_variances(cls, members: Members) -> Variances:
-        samples = jax.vmap(cls._residuals)(members.data)
-        return Variances.fit(replace(members, data=samples))
-
+    @jit
     def _mean_posterior(self, model: Any, centre: Array, log_strength: Array) -> StudentT:
         """Return the posterior of each entry of θ at one node, with the batch (D,).
 
@@ -111,8 +108,8 @@ class MeanHierarchy(UnknownNoiseHierarchy):
     @classmethod
     def fit(cls, members: Members) -> Self:
         """Return the hierarchy whose origin and units are the mean and spread of the means."""
-        variances = cls._fit_variances(members)
         samples = jax.vmap(cls._residuals)(members.data)
+        variances = Variances.fit(replace(members, data=samples))
         origin = lax.stop_gradient(members.mean(samples.mean))
         noise = jax.vmap(Variances.for_weights)(members.per_member(variances), samples)
         errors = share(noise, samples.rows[:, None])
@@ -175,15 +172,8 @@ class RegressionHierarchy(UnknownNoiseHierarchy):
     """(segments, D): the size of one unit of each entry of u."""
 
     @staticmethod
-    def _scatter_factor(model: Any) -> Array:
-        """Return the Cholesky factor of the scatter of (features, x), as least squares needs it."""
-        scatter, mean = model._stats.scatter.value, model._stats.mean.value
-        scatter = scatter if model.intercept else scatter + model.count * outer(mean)
-        return _semidefinite_cholesky(scatter)
-
-    @staticmethod
     def _residuals(model: Any) -> Residuals:
-        pivots = matrices.diagonal(RegressionHierarchy._scatter_factor(model))
+        pivots = matrices.diagonal(_scatter_factor(model))
         rank = (pivots[:-1] > 0).sum(dtype=pivots.dtype) + int(model.intercept)
         mean = model._stats.mean.value[-1:]
         return Residuals(model.count, (model.count - rank).clip(0), mean, pivots[-1:] ** 2)
@@ -204,12 +194,12 @@ class RegressionHierarchy(UnknownNoiseHierarchy):
             basis = basis.at[:, 0, 1:].set(-pivot[:, :-1] * units[:, 1:])
             origin = origin.at[:, 0].set(pivot[:, -1])
         fields = {"origin": origin, "basis": basis, "pivot": pivot, "units": units}
-        new = assemble(cls, variances=cls._fit_variances(members), **fields)
-        return new._with_shape_and_bounds(members)
+        variances = Variances.fit(replace(members, data=jax.vmap(cls._residuals)(model)))
+        return assemble(cls, variances=variances, **fields)._with_shape_and_bounds(members)
 
     def likelihood(self, model: Any) -> Observation:
         """Return the rows of the scatter's factor, which have the data's sums of squares."""
-        rows = self._scatter_factor(model).T[:-1]
+        rows = _scatter_factor(model).T[:-1]
         if model.intercept:
             first = sqrt(model.count) * jnp.append(1, model._stats.offset_from(self.pivot))
             rows = jnp.concatenate([first[None], jnp.pad(rows, ((0, 0), (1, 0)))])
@@ -228,9 +218,14 @@ class RegressionHierarchy(UnknownNoiseHierarchy):
         return self._with_noise_prior(model, prior, centre, log_strength, weight)
 
 
-def _semidefinite_cholesky(a: Array) -> Array:
-    """Return the lower factor of `a`, with a column of zeros for each pivot lost in rounding."""
-    size = len(a)
+@jit
+def _scatter_factor(model: Any) -> Array:
+    """Return the Cholesky factor of one member's scatter of (features, x), for least squares.
+
+    It has a column of zeros for each pivot that is lost in rounding.
+    """
+    a, mean = model._stats.scatter.value, model._stats.mean.value
+    a, size = a if model.intercept else a + model.count * outer(mean), len(a)
     places, noise = jnp.arange(size, dtype=jnp.int32), 4 * size * epsilon(a) * matrices.diagonal(a)
 
     def eliminate(rest: Array, i: Array) -> tuple[Array, Array]:

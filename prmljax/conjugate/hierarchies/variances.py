@@ -16,6 +16,7 @@ from jax.scipy.special import gammaln
 
 from prmljax.conjugate.hierarchies.base import Members
 from prmljax.data.pytree import replace
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import share, sqrt
 from prmljax.numerics.special.evidence import log_gamma_moment
 
@@ -80,6 +81,7 @@ class Variances(NamedTuple):
         skew = _follows_means(by_trust, gaps, relative, powers, size)
         return cls(prior_df, shared * scale, shared, skew, shared / (between + 1e-6 * shared))
 
+    @jit
     def moderated(self, sample: Residuals) -> tuple[Array, Array]:
         """Return the degrees of freedom and the scale of one member's posterior variance."""
         df = self.df + sample.df
@@ -89,6 +91,7 @@ class Variances(NamedTuple):
         least = sample.squares / sample.df.clip(1) / (1 - ninth + 3.7 * jnp.sqrt(ninth)) ** 3
         return df, jnp.maximum((self.df * self.scale + sample.squares) / df, least)
 
+    @jit
     def for_weights(self, sample: Residuals) -> Array:
         """Return the variance by which one member's mean is weighted.
 

@@ -11,7 +11,6 @@ from prmljax.conjugate.hierarchies.base import Hierarchy, Members
 from prmljax.conjugate.members import most_informed, typical_prior, under_prior
 from prmljax.core.unconstrain import unconstrain
 from prmljax.data.pytree import replace
-from prmljax.fitting.evidence import flat
 from prmljax.numerics.elementary import tree_where
 from prmljax.numerics.linalg import matrices
 from prmljax.numerics.linalg.derivatives import jacobian
@@ -53,6 +52,7 @@ class GeneralHierarchy(Hierarchy):
         layout = Segments.of(ids, members.segments).holding(lax.stop_gradient(members.data))
         raw, constrain = typical_prior(layout, ())
         best = under_prior(most_informed(layout), constrain(raw))
+        typical = jax.vmap(lambda own: ravel_pytree(own)[0])(raw)
 
         def after(times: float) -> Array:
             stats = best._stats.discounted(jnp.full_like(best.count, times))
@@ -62,7 +62,7 @@ class GeneralHierarchy(Hierarchy):
         across = jnp.linalg.qr(growth[..., None], mode="complete")[0][..., 1:]
         # The weakest prior is worth a hundredth of a row.
         bounds = jnp.stack([-jnp.log1p(100 * best.count), jnp.full_like(best.count, 8)], -1)
-        return cls(jnp.zeros_like(growth[:, 1:]), bounds, flat(raw, 1), growth, across)
+        return cls(jnp.zeros_like(growth[:, 1:]), bounds, typical, growth, across)
 
     def _vector_at(self, centre: Array, log_strength: Array) -> Array:
         """Return the prior's unconstrained parameters at one node."""
