@@ -19,6 +19,7 @@ from prmljax.core.result import Result
 from prmljax.data.constraints import Each, nonnegative
 from prmljax.data.rows import Rows
 from prmljax.distributions.discrete import dirichlet_evidence
+from prmljax.fitting.prior_search import unless_few
 from prmljax.kernels import jit
 from prmljax.numerics.reductions.segments import Segments
 from prmljax.numerics.solvers.fixed_point import known_value
@@ -44,9 +45,10 @@ def _loss(at: tuple[CountsModel, Segments | None, Any]) -> Array:
 
 
 @jit(static_argnames=("steps", "progress"))
-def _search(
+def count_priors(
     model: CountsModel, real: Array | None, segments: Segments | None, steps: int, progress: bool
-) -> tuple[Result, Array, Array]:
+) -> tuple[Result, Diagnosis]:
+    """Return the best prior for each of the `segments`, or with None for the `real` members."""
     columns, saturated = class_counts(model)
     if segments is None:
         schema = schema_of((_COUNTS if len(columns) == 1 else nonnegative,) * len(columns))
@@ -64,12 +66,6 @@ def _search(
     loss = known_value(_loss, found.loss - ceiling, (model, segments, prior))
     cause = jnp.where(jnp.isfinite(loss), jnp.where(found.converged, 0, Cause.STEPS), Cause.NAN)
     cause = jnp.where((limit > 0) & (cause != Cause.NAN), Cause.STATED, cause)
-    return Result(prior, loss, cause == 0, found.steps, found.history.T - ceiling), cause, limit - 1
-
-
-def count_priors(
-    model: CountsModel, real: Array | None, segments: Segments | None, steps: int, progress: bool
-) -> tuple[Result, Diagnosis]:
-    """Return the best prior for each of the `segments`, or with None for the `real` members."""
-    result, cause, which = _search(model, real, segments, steps, progress)
-    return result, Diagnosis(cause, which, LIMITS)
+    result = Result(prior, loss, cause == 0, found.steps, found.history.T - ceiling)
+    diagnosis = Diagnosis(cause, limit - 1, LIMITS)
+    return (result, diagnosis) if segments is None else unless_few(segments, result, diagnosis)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from prmljax.conjugate.counts import CountsModel
-from prmljax.conjugate.members import flattened
+from prmljax.conjugate.members import flattened, with_spread_checked
 from prmljax.conjugate.mixed import as_mixture, is_mixed, without_mixture
 from prmljax.conjugate.model import ConjugateModel, is_improper
 from prmljax.core.convergence import Cause, Diagnosis, explanation
@@ -22,7 +22,6 @@ from prmljax.data.table import ENCODE_HINT
 from prmljax.fitting.count_priors import LIMITS, count_priors
 from prmljax.fitting.prior_search import search_priors
 from prmljax.kernels import array_namespace, if_concrete, jit, sliced, solver
-from prmljax.numerics.elementary import mask_invalid, nan_unless
 from prmljax.numerics.reductions.segments import Segments
 from prmljax.numerics.reductions.summation import MAX_GROUPS
 
@@ -86,16 +85,6 @@ def _require_two(members: Any) -> None:
 
 
 @jit
-def _mask_failures(result: Result, cause: Array, sizes: Array, ok: Array) -> tuple[Result, Array]:
-    """Put NaN in each segment of under two members, and in all unless the ids were `ok`."""
-    ok &= sizes > 1
-    value, loss = mask_invalid(ok, (result.value, result.loss))
-    history = nan_unless(ok, result.history)
-    result = Result(value, loss, result.converged & ok, jnp.where(ok, result.steps, 0), history)
-    return result, jnp.where(ok, cause, Cause.FEW)
-
-
-@jit
 def _as_one_component(prior: Any, like: Array) -> Any:
     components = jax.tree.map(lambda x: x[:, None], prior)
     return as_mixture(jnp.ones_like(like)[:, None], components)
@@ -118,13 +107,15 @@ def _learn(
     has_data = array_namespace(model.count).asarray(model.count) != 0
     if groups is None:
         require_two_members(has_data)
-    model, real = flattened(without_mixture(model))
+    members = without_mixture(model)
+    model, real = flattened(members)
     has_counts = isinstance(model, CountsModel) and not frozen
     if has_counts and groups is None and num_components is None:
         return count_priors(model, real, None, steps, progress)
 
     xp = array_namespace(ids, has_data)
-    segments = Segments.of(xp.where(has_data & (ids >= 0), ids, size).ravel(), size)
+    # Traced ids cannot be checked, so one that is out of range leaves every segment empty.
+    segments = Segments.of(xp.where(has_data & (ids >= 0).all(), ids, size).ravel(), size)
     options = steps, (frozen,) if isinstance(frozen, str) else tuple(frozen), progress
     if has_counts:
         result, found = count_priors(model, None, segments, steps, progress)
@@ -134,11 +125,11 @@ def _learn(
         result = replace(result, value=_as_one_component(result.value, result.loss))
     elif components > 1:
         result, found = search_priors(model, segments, result.value, components, *options)
-    result, cause = _mask_failures(result, found.cause, segments.sizes, (ids >= 0).all())
     index = 0 if groups is None else slice(size)
     history = sliced(result.history, (slice(None), index))
-    result, cause, which = sliced((replace(result, history=None), cause, found.which), index)
-    return replace(result, history=history), Diagnosis(cause, which, found.phrases)
+    result, found = sliced((replace(result, history=None), found), index)
+    result = replace(result, history=history)
+    return with_spread_checked(result, members, lambda: result.value, ids), found
 
 
 def name_segments(ids: Sequence[int]) -> str:

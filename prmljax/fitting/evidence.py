@@ -18,6 +18,7 @@ from prmljax.conjugate.members import evidence_under
 from prmljax.core.unconstrain import Constrain, Raw, leaves_of
 from prmljax.data.pytree import Pytree, replace
 from prmljax.fitting.probes import strength_directions
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import computed_once, epsilon, share, trailing
 from prmljax.numerics.linalg.matrices import cholesky, identity_like, outer, solve_gram
 from prmljax.numerics.reductions.segments import Segments, sum_along
@@ -119,7 +120,7 @@ class Evidence(Pytree):
             log_weights = jax.nn.log_softmax(logits)[..., None]
             return term(real, log_weights, full(self.raw(each), (2,)), log_evidence)
 
-        return [total.value for total in self.members.sum_tiles(tile, x, self.constrain)]
+        return self.members.sum_tiles(tile, x, self.constrain)
 
     def _mix(self, terms: Array) -> tuple[Array, Array]:
         """Return ln Σ exp over the components, on axis 1, and the responsibilities."""
@@ -160,6 +161,7 @@ class Evidence(Pytree):
             *(summed(along(self.raw(direction)) ** 2) for direction in self.strengths),
         )
 
+    @jit  # so that a derivative shares the search's trace
     def evaluate(self, x: Array) -> Evaluation:
         """Return what `bfgs` needs. Its guess takes the empirical Fisher information as curvature.
 

@@ -14,11 +14,14 @@ from prmljax.core.convergence import Cause, Diagnosis
 from prmljax.core.iteration import Progress
 from prmljax.core.result import Result
 from prmljax.core.unconstrain import unconstrain
+from prmljax.data.pytree import replace
 from prmljax.fitting.evidence import Evidence, flat
 from prmljax.fitting.prior_starts import mixture_starts, single_starts
 from prmljax.fitting.probes import MOST_PROBED, both_ways, diagnose, entry_phrases
 from prmljax.kernels import jit
-from prmljax.numerics.elementary import any_true, computed_once, epsilon, tree_where
+from prmljax.numerics.elementary import computed_once, epsilon, mask_invalid, nan_unless, tree_where
+from prmljax.numerics.linalg.matrices import sum_last
+from prmljax.numerics.reductions.indexing import take
 from prmljax.numerics.reductions.segments import Segments
 from prmljax.numerics.solvers.bfgs import Evaluation, Run, bfgs
 
@@ -35,33 +38,6 @@ def _ranking_loss(run: Run) -> Array:
     loss = run.loss + jnp.where(run.is_stationary, 0, 32 * run.noise)
     loss = jnp.where(stuck, jnp.finfo(loss.dtype).max / 2, loss)
     return computed_once(jnp.nan_to_num(loss, nan=jnp.inf))
-
-
-def _best_run(evidence: Evidence, starts: Array, wanted: Array, steps: int, progress: bool) -> Run:
-    """Run BFGS from each start in turn, and return the best run of each `wanted` segment.
-
-    A mixture's starts see only a sample of a large segment, so the best then goes on with all.
-    """
-    report, mixed = Progress(steps).report if progress else None, evidence.components > 1
-    max_step = jnp.where(evidence.logarithmic, 2, jnp.inf).astype(starts.dtype)
-    tol = epsilon(starts) ** 1.5 * evidence.members.sizes.astype(starts.dtype)
-
-    def attempt(number: Array, best: Run) -> Run:
-        last = number == len(starts)
-        most = jnp.where(last, _ALL, _SAMPLED) if mixed else None
-
-        def evaluate(x: Array, active: Array) -> Evaluation:
-            return evidence.only(active, most).evaluate(x)
-
-        start = jnp.where(last, best.x, starts[jnp.minimum(number, len(starts) - 1)])
-        run = bfgs(evaluate, start, wanted, max_step, evidence.ridge, tol, steps, report)
-        better = (_ranking_loss(run) < _ranking_loss(best)) | (number == 0) | last
-        history = jnp.where(better, run.history, best.history)
-        return Run(*tree_where(better, run[:-1], best[:-1]), history)
-
-    zero, none = jnp.zeros_like(tol), jnp.zeros_like(evidence.members.sizes)
-    blank = Run(starts[0], zero, zero, zero, none, jnp.zeros((steps, len(tol)), tol.dtype))
-    return lax.fori_loop(jnp.int32(0), jnp.int32(len(starts) + mixed), attempt, blank)
 
 
 def _probes(evidence: Evidence) -> tuple[list[str], Array]:
@@ -84,34 +60,56 @@ def _probes(evidence: Evidence) -> tuple[list[str], Array]:
     return phrases, both_ways(jnp.concatenate(directions))
 
 
-def _rises(evidence: Evidence, run: Run, moves: Array) -> Array:
-    """Return how far the loss rises on each of (moves, segments, parameters), in opposite pairs.
+def _search(
+    evidence: Evidence, starts: Array, directions: Array, wanted: Array, steps: int, progress: bool
+) -> tuple[Run, Array]:
+    """Return each `wanted` segment's best run, and the rise of the loss on each probe from there.
 
-    Among many members, the rise from a finite optimum to a limit can be lost in the rounding of
-    the loss. The slope a quarter of the way there still shows it, and the rise is then inf.
+    One loop has three stages, so that the evidence and its gradient are compiled once.
+
+    1. BFGS runs from each start. A mixture's starts see only a sample of a large segment, so the
+       best then goes on with all.
+    2. The loss is evaluated a long way from the best, in each of the `directions`, which come in
+       opposite pairs.
+    3. Among many members, the rise from a finite optimum to a limit can be lost in the rounding of
+       the loss. The slope a quarter of the way there still shows it, and the rise is then inf.
     """
+    report, mixed = Progress(steps).report if progress else None, evidence.components > 1
+    max_step = jnp.where(evidence.logarithmic, 2, jnp.inf).astype(starts.dtype)
+    tol = epsilon(starts) ** 1.5 * evidence.members.sizes.astype(starts.dtype)
+    runs, probes = len(starts) + mixed, len(directions)
+    moves = jnp.pad(jnp.concatenate([directions, directions / 4]), ((runs, 0), (0, 0)))
 
-    def slope(move: Array) -> Array:
-        return jax.jvp(evidence.loss, (run.x + move,), (move,))[1]
+    def attempt(number: Array, state: tuple[Run, Array]) -> tuple[Run, Array]:
+        best, found = state
+        is_start, is_run, is_slope = number < len(starts), number < runs, number >= runs + probes
+        most = jnp.where(is_start, _SAMPLED, _ALL) if mixed else None
 
-    def slope_if(probe: tuple[Array, Array]) -> Array:
-        return lax.cond(any_true(probe[0]), slope, lambda _: jnp.zeros_like(run.loss), probe[1])
+        def evaluate(x: Array, active: Array) -> Evaluation:
+            return evidence.only(active, most).evaluate(x)
 
-    rises = lax.map(lambda move: evidence.loss(run.x + move), moves) - run.loss
-    opposite = rises.reshape(-1, 2, len(run.x))[:, ::-1].reshape(rises.shape)
-    unresolved = (abs(rises) <= run.noise) & (opposite > run.noise)
-    slopes = lax.map(slope_if, (unresolved, moves / 4))
-    return jnp.where(unresolved & (slopes > 8 * evidence.ridge.max(-1)), jnp.inf, rises)
+        move = take(moves, number) * jnp.where(evidence.logarithmic, 4, 4 + 1e3 * abs(best.x))
+        start = jnp.where(is_start, take(starts, number), jnp.where(is_run, best.x, best.x + move))
+        rise, opposite = (take(found, runs + ((number - runs - probes) ^ i)) for i in (0, 1))
+        active = wanted & (~is_slope | ((abs(rise) <= best.noise) & (opposite > best.noise)))
+        run = bfgs(evaluate, start, active, max_step, evidence.ridge, tol, steps, is_run, report)
+        seen = jnp.where(is_slope, sum_last(run.gradient * move), run.loss - best.loss)
+        better = is_run & ((_ranking_loss(run) < _ranking_loss(best)) | (number == 0) | ~is_start)
+        history = jnp.where(better, run.history, best.history)
+        return Run(*tree_where(better, run[:-1], best[:-1]), history), found.at[number].set(seen)
+
+    zero, none = jnp.zeros_like(tol), jnp.zeros_like(evidence.members.sizes)
+    history, found = (jnp.zeros((n, len(tol)), tol.dtype) for n in (steps, len(moves)))
+    blank = Run(starts[0], zero, zero, starts[0], zero, none, history)
+    best, found = lax.fori_loop(jnp.int32(0), jnp.int32(len(moves)), attempt, (blank, found))
+    rises, slopes = jnp.split(found[runs:], 2)
+    return best, jnp.where(slopes > 8 * evidence.ridge.max(-1), jnp.inf, rises)
 
 
-def _diagnosis(evidence: Evidence, run: Run, start: Array) -> Diagnosis:
+def _diagnosis(run: Run, rises: Array, travelled: Array, phrases: list[str]) -> Diagnosis:
     """Return for each segment why its run is not at a finite, identified optimum, if it is not."""
-    phrases, directions = _probes(evidence)
     cause, which = jnp.zeros_like(run.steps), jnp.zeros_like(run.steps)
     if phrases:
-        lengths = jnp.where(evidence.logarithmic, 4, 4 + 1e3 * abs(run.x))
-        rises = _rises(evidence, run, directions[:, None] * lengths)
-        travelled = 4 * ((run.x - start)[:, None] * directions).sum(-1)
         cause, which = jax.vmap(diagnose)(rises.T, run.noise, travelled)
     cause = jnp.where(run.is_stationary | (cause > 0), cause, Cause.STALL.value)
     cause = jnp.where(run.steps >= len(run.history), Cause.STEPS.value, cause)
@@ -137,6 +135,15 @@ def _mixture(evidence: Evidence, x: Array) -> Any:
     return as_mixture(jax.nn.softmax(jnp.take_along_axis(logits, order, 1)), components)
 
 
+def unless_few(segments: Segments, result: Result, found: Diagnosis) -> tuple[Result, Diagnosis]:
+    """Return a search's outcome, with NaN for each segment of fewer than two members."""
+    ok = segments.sizes > 1
+    value, loss = mask_invalid(ok, (result.value, result.loss))
+    history = nan_unless(ok, result.history)
+    result = Result(value, loss, result.converged & ok, jnp.where(ok, result.steps, 0), history)
+    return result, replace(found, cause=jnp.where(ok, found.cause, Cause.FEW.value))
+
+
 @jit(static_argnames=("components", "steps", "frozen", "progress"))
 def search_priors(
     model: ConjugateModel,
@@ -159,15 +166,18 @@ def search_priors(
     evidence, typical = lax.stop_gradient((exact, flat(raw, 1)))
     if components > 1:
         single = lax.stop_gradient(flat(unconstrain(single, frozen=frozen)[0], 1))
+        single = tree_where(wanted, single, typical)
         starts = mixture_starts(evidence, single, typical, frozen)
     else:
         starts = single_starts(evidence, typical)
-    run = _best_run(evidence, starts, wanted, steps, progress)
-    found = _diagnosis(evidence, run, starts[0] if components > 1 else typical)
+    phrases, directions = _probes(evidence)
+    run, rises = _search(evidence, starts, directions, wanted, steps, progress)
+    travelled = run.x - (starts[0] if components > 1 else typical)
+    found = _diagnosis(run, rises, 4 * (travelled[:, None] * directions).sum(-1), phrases)
     if model._needs_repeats and not frozen:
         found = _flat_without_repeats(members, found)
     x = exact.differentiable(run.x)
     prior = _mixture(exact, x) if components > 1 else constrain(exact.raw(x))
     loss = exact.loss(x, relative=False)
     history = run.history + lax.stop_gradient(loss - run.loss)
-    return Result(prior, loss, found.cause == 0, run.steps, history), found
+    return unless_few(segments, Result(prior, loss, found.cause == 0, run.steps, history), found)

@@ -43,14 +43,12 @@ def log_likelihoods(scales: Array, x: Array, se: Array, df: Array | None) -> tup
     if df is None:
         return _gaussian_terms(scales, x, se)
 
-    def term(node: tuple[Array, Array]) -> Array:
+    def add(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
         table, shared = _gaussian_terms(scales, x, node[0])
-        return table + (shared + node[1])
+        return jnp.logaddexp(total, table + (shared + node[1])), None
 
-    nodes = error_nodes(se, df)
-    first, rest = term((nodes[0][0], nodes[1][0])), (nodes[0][1:], nodes[1][1:])
-    table, _ = lax.scan(lambda total, node: (jnp.logaddexp(total, term(node)), None), first, rest)
-    return table, jnp.zeros_like(x)
+    nothing = jnp.full(scales.shape + x.shape, -jnp.inf, x.dtype)
+    return lax.scan(add, nothing, error_nodes(se, df))[0], jnp.zeros_like(x)
 
 
 class _Posterior(NamedTuple):

@@ -5,7 +5,7 @@ from scipy import stats
 
 import prmljax as pj
 
-GROUPS, ROWS = 300, 10
+GROUPS, ROWS = 256, 10  # so that no time goes on padding
 _SHAPE = ROWS, GROUPS
 
 

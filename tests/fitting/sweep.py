@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     fit: object
     """Gives the fitted point, in the coordinates of `log_likelihood`."""
     log_likelihood: object
+    """Takes one point, or several on axis 0."""
     starts: list
     bounds: list
     limit: float
@@ -71,8 +72,8 @@ def compound(x, n, fit):
     classes = x.shape[1]
 
     def log_likelihood(t):
-        a = np.exp(t)
-        return rising(a, x).sum() - rising(a.sum(), n).sum()
+        a = np.exp(t)[..., None, :]
+        return rising(a, x).sum((-2, -1)) - rising(a.sum(-1), n).sum(-1)
 
     pooled, even = x.sum(0) / n.sum(), (x / n[:, None]).mean(0)
     starts = [np.log(p + 1e-9) + u for p, u in product((pooled, even), range(-1, 14, 2))]
@@ -117,8 +118,8 @@ def dirichlet_multinomial(rng, kind):
 
 def gamma_poisson(k, n, fit):
     def log_likelihood(t):
-        a, b = np.exp(t)
-        return (rising(a, k) - a * np.log1p(n / b) - k * np.log(b + n)).sum()
+        a, b = np.exp(t.T)[..., None]
+        return (rising(a, k) - a * np.log1p(n / b) - k * np.log(b + n)).sum(-1)
 
     rate = k.sum() / n.sum()
     means = rate + 1e-12, (k / n).mean() + 1e-12
@@ -156,14 +157,15 @@ def normal_prior(rng, kind):
     model = pj.NormalMeanModel.noninformative(noise).update(y[None])
 
     def log_likelihood(t):
-        variance = noise**2 + np.exp(2 * t[1])
-        return -((y - t[0]) ** 2 / variance + np.log(variance)).sum() / 2
+        loc, log_scale = t.T[..., None]
+        variance = noise**2 + np.exp(2 * log_scale)
+        return -((y - loc) ** 2 / variance + np.log(variance)).sum(-1) / 2
 
     pooled = np.average(y, weights=noise**-2)
     starts = list(product((pooled, y.mean()), range(-9, 4, 2)))
-    bounds, limit = [(None, None), (-20, 10)], log_likelihood([pooled, -99])
+    bounds, limit = [(None, None), (-20, 10)], log_likelihood(np.array([pooled, -99]))
     problem = Problem(None, log_likelihood, starts, bounds, limit)
-    return learned(problem, model, lambda d: [float(d.loc), np.log(float(d.scale))])
+    return learned(problem, model, lambda d: np.array([d.loc, np.log(float(d.scale))]))
 
 
 def contaminated(rng, kind, x):
@@ -187,7 +189,8 @@ def lomax(rng, kind):
     x = contaminated(rng, kind, rng.pareto(a := 10 ** rng.uniform(-0.3, 1.5), 150) * a)
 
     def log_likelihood(t):
-        return (t[0] - t[1] - (np.exp(t[0]) + 1) * np.log1p(x / np.exp(t[1]))).sum()
+        a, b = np.exp(t.T)[..., None]
+        return (np.log(a / b) - (a + 1) * np.log1p(x / b)).sum(-1)
 
     def fit():
         d = pj.Lomax.fit(x)
@@ -208,11 +211,13 @@ def student(rng, kind, dim=1):
 
     def log_likelihood(t):
         """ln df, the location, the logarithms of the pivots, and the rest of the factor."""
-        half, factor = np.exp(t[0]) / 2, np.eye(dim)
-        factor[rows, columns] = t[1 + 2 * dim :]
-        z = np.linalg.solve(factor, ((x - t[1 : 1 + dim]) / np.exp(t[1 + dim : 1 + 2 * dim])).T)
-        each = rising(half, dim / 2) - (half + dim / 2) * np.log1p((z * z).sum(0) / (2 * half))
-        return each.sum() - len(x) * (sum(t[1 + dim : 1 + 2 * dim]) + dim * np.log(half) / 2)
+        t = t.T[..., None]
+        half, loc, logs = np.exp(t[0]) / 2, t[1 : 1 + dim], t[1 + dim : 1 + 2 * dim]
+        z = [(x[:, i] - loc[i]) / np.exp(logs[i]) for i in range(dim)]
+        for i, j, entry in zip(rows, columns, t[1 + 2 * dim :], strict=True):
+            z[i] -= entry * z[j]
+        each = -(half + dim / 2) * np.log1p(sum(own * own for own in z) / (2 * half))
+        return (each + rising(half, dim / 2) - logs.sum(0) - dim * np.log(half) / 2).sum(-1)
 
     def fit():
         d = pj.StudentT.fit(x[:, 0]) if dim == 1 else pj.MultivariateStudentT.fit(x)
@@ -242,12 +247,20 @@ FITS += [dirichlet_multinomial, lomax, student, multivariate_student]
 
 def best_inside(problem):
     """The best maximum that lies clear of the bounds, but for a t's degrees of freedom."""
-    best = -np.inf
+    best, ends = -np.inf, np.array(problem.bounds, float)
+    unit = np.eye(len(ends))
+    stencil = np.r_[0 * unit[:1], unit, -unit]
+
+    def loss_and_gradient(t):
+        """SciPy's central differences, from one call for all their points."""
+        steps = 6e-6 * np.maximum(abs(t), 1)
+        loss = -problem.log_likelihood(t + steps * stencil)
+        return loss[0], (loss[1 : 1 + len(t)] - loss[1 + len(t) :]) / (2 * steps)
+
     for start in problem.starts:
-        ends = np.array(problem.bounds, float)
         start = np.fmin(np.fmax(start, ends[:, 0]), ends[:, 1])
-        options = {"method": "L-BFGS-B", "bounds": problem.bounds, "jac": "3-point"}
-        run = optimize.minimize(lambda t: -problem.log_likelihood(t), start, **options)
+        options = {"method": "L-BFGS-B", "bounds": problem.bounds, "jac": True}
+        run = optimize.minimize(loss_and_gradient, start, **options)
         if not (run.x < ends[:, 0] + 0.1).any():
             best = np.fmax(best, -run.fun)
     return best

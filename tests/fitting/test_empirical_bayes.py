@@ -14,30 +14,31 @@ from tests.registry.models import MODELS
 pytestmark = pytest.mark.logic
 
 
+@jax.jit
+def evidences(model, found, truth):
+    """The total log evidence under `found`, under `truth`, and under 20 priors near the first."""
+    raw, constrain = pj.unconstrain(found)
+    (best, unravel), (true, _) = map(ravel_pytree, (raw, pj.unconstrain(truth)[0]))
+    steps = 0.05 * np.random.default_rng(0).normal(size=(20, len(best))).astype("f4")
+    points = jax.numpy.vstack([best, true, best[None] + steps])
+    return jax.vmap(lambda x: model.with_prior(constrain(unravel(x))).log_evidence().sum())(points)
+
+
 @each(MODELS, lambda case: "features" not in case.rows())
 def test_no_nearby_prior_has_more_evidence(case):
     """Nor has the true prior, which by Wilks' theorem is only a few nats behind."""
-    rng = np.random.default_rng(0)
     vague = case.cls.noninformative(**case.noninformative or case.known)
-    model = vague.update(**simulated(case, rng))
+    model = vague.update(**simulated(case, np.random.default_rng(0)))
     result = pj.empirical_bayes(model)
     assert result.converged
     assert result.value.batch_shape == ()
 
-    @jax.jit
-    def evidences(model, found, truth):
-        def evidence(prior):
-            return model.with_prior(prior).log_evidence().sum()
-
-        raw, constrain = pj.unconstrain(found)
-        flat, unravel = ravel_pytree(raw)
-        steps = 0.05 * rng.normal(size=(21, len(flat))) * (np.arange(21) > 0)[:, None]
-        moved = jax.vmap(lambda step: evidence(constrain(unravel(flat + step))))(steps)
-        return moved[0], moved[1:].max(), evidence(truth)
-
-    best, nearby, true = map(float, evidences(model, result.value, case.make().prior))
+    truth = case.make().prior
+    if case.family is pj.NormalInverseWishart:  # the same prior, in the family that is learned
+        truth = pj.NormalWishart(**case.prior | {"scale": np.linalg.inv(case.prior["scale"])})
+    best, true, *nearby = np.asarray(evidences(model, result.value, truth))
     np.testing.assert_allclose(best, -float(result.loss), rtol=1e-5)
-    assert nearby < best
+    assert max(nearby) < best
     assert 0 < best - true < 15
 
 

@@ -1,6 +1,7 @@
 """Fits find the right maximum, and `converged` means one that is finite and identified."""
 
-import jax
+import functools
+
 import numpy as np
 import optax
 import pytest
@@ -34,14 +35,14 @@ def test_one_huge_group_of_trials(dtype):
     np.testing.assert_allclose(-result.loss, -37.0305, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*vary no more than with fixed chances")
 def test_sixty_tables_with_one_huge_group():
-    grid = np.exp(np.mgrid[-3:6:0.1, -1:9:0.1]).reshape(2, -1, 1)
+    grid = np.exp(np.mgrid[-3:6:0.1, -1:9:0.1]).reshape(2, -1)
+    on_grid = functools.cache(lambda k, n: stats.betabinom.logpmf(k, n, *grid))
     for seed in range(60):
         rng = np.random.default_rng(seed)
         k = rng.binomial(N, rng.beta(2, 18, 10))
-        model = pj.BinomialModel.noninformative().update(k[None], total_count=N[None])
-        loss = jax.jit(pj.empirical_bayes)(model).loss  # a few are best as a point, and would warn
-        assert -loss > stats.betabinom.logpmf(k, N, *grid).sum(1).max() - 1e-3
+        assert -float(learned(k, N).loss) > sum(map(on_grid, k, N)).max() - 1e-3
 
 
 def test_one_huge_exposure(dtype):

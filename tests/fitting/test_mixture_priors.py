@@ -28,7 +28,7 @@ def test_a_large_sorted_table_with_a_rare_component():
     n = np.exp(rng.uniform(0, 4, 20_000))
     effects = np.r_[rng.normal(0, 0.5, 9000), rng.normal(6, 1, 100), rng.normal(0, 0.5, 10_900)]
     y = np.float32(rng.normal(effects, n**-0.5)).astype(float)
-    model = NORMAL.model(y, n)
+    model = NORMAL.model(y, n).with_prior(pj.Normal(0, 1))
     result = pj.empirical_bayes(model, num_components=2)
     assert result.converged
     np.testing.assert_allclose(result.value.weights, [0.995, 0.005], atol=2e-4)

@@ -71,13 +71,13 @@ def test_intervals_have_their_nominal_coverage_in_every_kind_of_segment():
     assert result.history.shape == (200, SEGMENTS)
     chex.assert_shape(jax.tree.leaves((result.value, result.loss, result.steps)), (SEGMENTS,))
     shrunk = model.with_prior(result.value[ids])
-    np.testing.assert_allclose(-result.loss, np.bincount(ids, shrunk.log_evidence()), rtol=1e-5)
+    np.testing.assert_allclose(result.loss, -np.bincount(ids, shrunk.log_evidence()), rtol=1e-5)
 
     def coverage(model):
         low, high = model.posterior().interval(0.9)
         return (np.asarray(low) < chance) & (chance < np.asarray(high))
 
-    covered, rare = coverage(shrunk), np.asarray(result.value.mean < 0.1)[ids]
+    covered, rare = coverage(shrunk), np.asarray(result.value.mean)[ids] < 0.1
     assert abs(covered.mean() - 0.9) < 0.01
     assert abs(covered[rare].mean() - 0.9) < 0.02
     assert (np.bincount(ids, covered) / np.bincount(ids)).min() > 0.8
@@ -94,8 +94,8 @@ def test_new_numbers_of_members_and_segments_compile_nothing():
 @pytest.mark.parametrize("build", [binomial, poisson])
 def test_warnings_name_the_segments_and_the_others_are_unharmed(build):
     spread = [0, 1, 2, 3, 5, 7, 10, 14, 20]
-    k = np.array([*spread, *[5] * 9, 4, *[0] * 9, *spread, *[7] * 9])
-    ids = np.repeat([0, 1, 2, 4, 5, 6], [9, 9, 1, 9, 9, 9])
+    k = np.array([*spread * 15, *[5] * 9, 4, *[0] * 9, *spread * 15, *[7] * 9])
+    ids = np.repeat([0, 1, 2, 4, 5, 6], [135, 9, 1, 9, 135, 9])
     model = build(k, np.full(len(k), 50))
     with pytest.warns(UserWarning, match="empirical_bayes: in segment") as caught:
         result = pj.empirical_bayes(model, groups=ids, num_groups=7)
@@ -107,7 +107,7 @@ def test_warnings_name_the_segments_and_the_others_are_unharmed(build):
     assert result.converged.tolist() == [True, False, False, False, False, True, False]
     assert np.isnan(result.value.mean).tolist() == [False, False, True, True, False, False, False]
     chex.assert_trees_all_close(result.value[0], result.value[5], rtol=1e-4)
-    np.testing.assert_allclose(result.value.mean[np.array([1, 6])], [0.1, 0.14], rtol=1e-3)
+    np.testing.assert_allclose(np.asarray(result.value.mean)[[1, 6]], [0.1, 0.14], rtol=1e-3)
     with warnings.catch_warnings(action="error"):
         chex.assert_trees_all_equal(segment_priors(model, ids, 7), result)
 
@@ -118,16 +118,16 @@ def test_gaussian_segments_have_a_closed_form_under_a_trace_too(x64):
     ids = shuffled_ids(rng, [40, 7, 17])
     y = rng.normal(np.array([1e3, 0, -5])[ids], np.array([30, 4, 9])[ids])
 
-    @jax.jit
-    def variances(y, ids):
+    def total(y, ids):
         model = normal(y, np.ones(len(ids)))
-        return pj.empirical_bayes(model, groups=ids, num_groups=3).value.variance
+        variances = pj.empirical_bayes(model, groups=ids, num_groups=3).value.variance
+        return variances.sum(), variances
 
-    want = [y[ids == g].var() - 1 for g in range(3)]
-    np.testing.assert_allclose(variances(y, ids), want, rtol=1e-8)
-    assert np.isnan(variances(y, np.where(np.arange(len(ids)) == 3, 3, ids))).all()
+    slope_and_variances = jax.jit(jax.grad(total, has_aux=True))
+    slope, variances = slope_and_variances(y, ids)
+    np.testing.assert_allclose(variances, [y[ids == g].var() - 1 for g in range(3)], rtol=1e-8)
+    assert np.isnan(slope_and_variances(y, np.where(np.arange(len(ids)) == 3, 3, ids))[1]).all()
     centred = y - (np.bincount(ids, y) / np.bincount(ids))[ids]
-    slope = jax.grad(lambda y: variances(y, ids).sum())(y)
     np.testing.assert_allclose(slope, 2 * centred / np.bincount(ids)[ids], rtol=1e-6)
 
 

@@ -12,6 +12,7 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import prmljax as pj
+from prmljax.fitting.shrinkage_errors import moderated
 from tests.tracing import assert_plain_float32, compilations
 
 SUMMARIES = "mean", "std", "lfdr", "lfsr", "qvalue"
@@ -41,8 +42,8 @@ def log_likelihoods(x, se, scales):
 def under(weights, x, se):
     """The posteriors under a prior that gives the point a half; intervals are under the rest."""
     found = pj.adaptive_shrinkage(x, se, scales=SCALES)
-    weights = jax.numpy.asarray(weights, found.weights.dtype)
-    no_point = {"_interval_scales": found.scales, "_interval_weights": weights.at[0].set(0) * 2}
+    weights, rest = map(jax.device_put, np.array([weights, np.r_[0, weights[1:]] * 2], x.dtype))
+    no_point = {"_interval_scales": found.scales, "_interval_weights": rest}
     return dataclasses.replace(found, weights=weights, **no_point)
 
 
@@ -87,13 +88,13 @@ def test_far_known_and_vague_effects(dtype):
     found, prior_std, far = under([0.5, 0.3, 0.2], x, se), 2.1**0.5, 0.9486834
     lfsr = [2.328072e-19, 2.328072e-19, 0, 0, 1, 0.75, 0.75]
     np.testing.assert_allclose(found.lfsr, lfsr, rtol=2e-5)
-    np.testing.assert_allclose(found.lfdr[3:], [0, 1, 0.5, 0.5], rtol=1e-6)
+    np.testing.assert_allclose(np.asarray(found.lfdr)[3:], [0, 1, 0.5, 0.5], rtol=1e-6)
     np.testing.assert_allclose(found.mean, [9, -9, 9e5, 2, 0, 0, 2.1e-10], rtol=1e-6)
     np.testing.assert_allclose(found.std, [far] * 3 + [0, 0, prior_std, prior_std], rtol=1e-6)
     reach = optimize.brentq(
         lambda t: 0.6 * special.ndtr(t) + 0.4 * special.ndtr(t / 3) - 0.025, -9, 0
     )
-    low, high = found.interval()
+    low, high = map(np.asarray, found.interval())
     np.testing.assert_allclose(low[2:], [9e5 - 1.959964 * far, 2, 0, reach, reach], rtol=2e-6)
     np.testing.assert_allclose(high[3:], [2, 0, -reach, -reach], rtol=2e-6)
     alone = pj.adaptive_shrinkage(x[[0, 1, 2, 6]], se[[0, 1, 2, 6]], scales=SCALES)
@@ -153,9 +154,9 @@ def test_the_derivatives_are_those_of_refitting(x64):
         parts = found.mean, found.std, found.lfsr, found.qvalue, found.interval()[1]
         return sum(part.mean() for part in parts) + found.weights[0] + found.log_evidence / 200
 
-    both, h = jax.jit(jax.value_and_grad(blend)), 1e-5
-    first, second = (np.array(both(h)) - np.array(both(-h))) / (2 * h)
-    (_, reverse), (forward, curvature) = jax.jvp(both, (0.0,), (1.0,))
+    twice, h = jax.jit(lambda t: jax.jvp(jax.value_and_grad(blend), (t,), (1.0,))), 1e-5
+    first, second = (np.array(twice(h)[0]) - np.array(twice(-h)[0])) / (2 * h)
+    (_, reverse), (forward, curvature) = twice(0.0)
     np.testing.assert_allclose([reverse, forward, curvature], [first, first, second], rtol=1e-5)
 
 
@@ -207,7 +208,7 @@ def test_gaps(column):
 def test_a_t_likelihood_against_quadrature():
     x = np.float32([0.5, -2, 6, 40, 3, 3, 3])
     se, df = np.float32([[1, 1, 0.5, 2, 1, 1, 1], [4, 2, 3, 5, 30, 1e4, np.inf]])
-    found = dataclasses.replace(under([0.5, 0.3, 0.2], x, se), df=jax.numpy.asarray(df))
+    found = dataclasses.replace(under([0.5, 0.3, 0.2], x, se), df=jax.device_put(df))
 
     def exact(x, se, df, low, high):
         error = stats.t(df, x, se) if df < np.inf else stats.norm(x, se)
@@ -242,11 +243,11 @@ def test_moderation_finds_the_prior_of_the_variances():
     variance = 9 * 8 / rng.chisquare(8, 20_000)
     se = np.r_[0, np.inf, 2, np.nan, np.sqrt(variance * rng.chisquare(4, 20_000) / 4)]
     df = np.r_[4, 4, np.inf, 4, np.full(20_000, 4)]
-    found = pj.adaptive_shrinkage(np.zeros(len(se)), se, df=df, scales=SCALES, missing="omit")
+    scale, df = map(np.asarray, moderated(np.float32(se), np.float32(df), ~np.isnan(se)))
     want = np.sqrt((8 * 9 + 4 * se**2) / 12)
     want[2] = 2
-    np.testing.assert_allclose(found.standard_error, want, rtol=0.06)
-    np.testing.assert_allclose(found.df[4:], 12, rtol=0.1)
+    np.testing.assert_allclose(scale, want, rtol=0.06)
+    np.testing.assert_allclose(df[4:], 12, rtol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -270,6 +271,7 @@ def test_a_summary_is_a_frame_in_the_library_of_the_estimates(column, kind):
 @pytest.mark.parametrize("df", [None, 4])
 def test_a_saved_shrinkage_gives_the_same_summary(df, tmp_path):
     found = pj.adaptive_shrinkage(pl.Series(GAPPY * 4), 1.0, df=df, missing="omit")
+    assert np.isnan(found.mean).tolist() == [x is None for x in GAPPY * 4]
     pj.save(tmp_path / "effects.npz", found)
     assert pj.load(tmp_path / "effects.npz").summary().equals(found.summary())
     with pytest.raises(ValueError, match="scales and weights must be vectors of one length"):

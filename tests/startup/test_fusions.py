@@ -8,7 +8,7 @@ import prmljax as pj
 from prmljax.conjugate import updates
 from prmljax.core import fit, tails
 from prmljax.data import accumulator
-from prmljax.fitting import count_priors
+from prmljax.fitting import empirical_bayes
 from prmljax.mixtures import restarts
 
 RNG = np.random.default_rng(0)
@@ -38,8 +38,8 @@ BUDGETS = {  # the kernel, a call that runs it, and the most fusions on any supp
     ),
     "observe": (updates, "_observed", lambda: clicks().observe(1), 15),
     "empirical_bayes": (
-        count_priors,
-        "_search",
+        empirical_bayes,
+        "count_priors",
         lambda: pj.empirical_bayes(clicks()),
         140,
     ),

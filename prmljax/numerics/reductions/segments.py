@@ -81,7 +81,7 @@ class Segments(NamedTuple):
             kept &= self.rank % take(1 + self.sizes // most, self.owner) == 0
         return self._replace(owner=jnp.where(kept, self.owner, -1))
 
-    def sum_tiles(self, term: Callable[..., tuple], *table: Any) -> tuple[Total, ...]:
+    def sum_tiles(self, term: Callable[..., tuple], *table: Any) -> list[Array]:
         """Sum each part of `term(real, items, *table)`, which has a value for each tile.
 
         `term` sees items of (tiles, width, ...), and the table's entries for those tiles.
@@ -100,7 +100,11 @@ class Segments(NamedTuple):
         width = max(math.prod(x.shape[1:]) for x in jax.tree.leaves(self.items))
         values = map_blocks(block, order, _WORK * width, count)
         ids = jnp.where(number < count, take(self.owner, order), -1)
-        return sum_rows(_unchanged, values, ids=ids, num_groups=len(self.sizes))
+        # As the columns of one array, the parts share the trace of one sum.
+        columns = [x.reshape(tiles, -1) for x in values]
+        (sums,) = sum_rows(_unchanged, jnp.hstack(columns), ids=ids, num_groups=len(self.sizes))
+        parts = jnp.split(sums.value, np.cumsum([x.shape[1] for x in columns[:-1]], dtype=int), 1)
+        return [part.reshape(-1, *x.shape[1:]) for part, x in zip(parts, values, strict=True)]
 
     def sum(self, term: Callable[..., tuple], *table: Array) -> tuple[Total, ...]:
         """Sum `term(weight, *columns, *table)` in each segment, for items that are columns."""
@@ -112,7 +116,7 @@ class Segments(NamedTuple):
             moved = (jnp.moveaxis(part, (0, 1), (-2, -1)) for part in parts)
             return tuple(jnp.moveaxis(part.sum(-2), -1, 0) for part in moved)
 
-        return self.sum_tiles(summed, *table)
+        return tuple(map(Total.of, self.sum_tiles(summed, *table)))
 
     def best(self, scores: Array, tree: Any) -> Any:
         """Return each segment's entry of `tree` with the highest score; both are (tiles, width)."""
@@ -150,5 +154,5 @@ def sum_along(x: Array, axis: int) -> Array:
     return jnp.tensordot(x, jnp.ones(x.shape[axis], x.dtype), (axis, 0), precision="highest")
 
 
-def _unchanged(values: tuple, _: tuple) -> tuple:
-    return values
+def _unchanged(values: Array, _: tuple) -> tuple[Array]:
+    return (values,)

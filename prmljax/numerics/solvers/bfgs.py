@@ -45,6 +45,7 @@ class Run(NamedTuple):
     x: Array
     loss: Array
     noise: Array
+    gradient: Array
     gap: Array
     """About how far the loss could still fall. It is NaN if the start was not finite."""
     steps: Array
@@ -123,7 +124,7 @@ def _try_step(
     return s._replace(x=x, at=at, inverse=inverse, length=length, steps=steps), accepted
 
 
-def _stop_or_restart(s: _State, is_start: Array, tol: Array, max_steps: int) -> _State:
+def _stop_or_restart(s: _State, is_start: Array, tol: Array, max_steps: Array) -> _State:
     """Stop the members that have settled, and reset the inverse of those that may have too soon."""
     at, gap = s.at, _gap(s.x, s.at.gradient, s.inverse)
     progress = (at.loss < s.record[0] - at.noise) | (gap < s.record[1] / 4)
@@ -150,6 +151,7 @@ def bfgs(
     ridge: Array,
     tol: Array,
     steps: int,
+    searching: Array,
     report: Callable[[Array, Array], None] | None = None,
 ) -> Run:
     """Return the local minimum that each member reaches from `start`. It has no derivative.
@@ -163,6 +165,7 @@ def bfgs(
             before the gradient is all rounding, and is left out of the losses that are returned.
         tol: The predicted fall at which to stop.
         steps: The most steps to take.
+        searching: Whether to take any. If not, only the start is evaluated.
         report: Is called each round with the steps so far, and whether every member has stopped.
     """
     members = jnp.arange(len(start), dtype=jnp.int32)
@@ -177,9 +180,9 @@ def bfgs(
     def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         old, history = carry
         s, accepted = _try_step(old, penalised, max_step)
-        s = _stop_or_restart(s, accepted & (old.steps < 0), tol, steps)
+        s = _stop_or_restart(s, accepted & (old.steps < 0), tol, jnp.where(searching, steps, 0))
         if report:
-            report(s.steps.max().clip(0), ~any_true(s.active))
+            lax.cond(searching, report, lambda *_: None, s.steps.max().clip(0), ~any_true(s.active))
         slots = jnp.where(accepted, s.steps, steps + 1)
         return s, history.at[slots, members].set(s.at.loss - penalty(s.x), mode="drop")
 
@@ -190,6 +193,5 @@ def bfgs(
     history = jnp.full((steps + 1, len(start)), jnp.nan, start.dtype)
     s, history = lax.while_loop(lambda c: any_true(c[0].active), advance, (state, history))
     gap = jnp.where(s.steps < 0, jnp.nan, _gap(s.x, s.at.gradient, s.at.inverse_guess))
-    return Run(
-        s.x, computed_once(s.at.loss - penalty(s.x)), s.at.noise, gap, s.steps.clip(0), history[1:]
-    )
+    loss = computed_once(s.at.loss - penalty(s.x))
+    return Run(s.x, loss, s.at.noise, s.at.gradient, gap, s.steps.clip(0), history[1:])
