@@ -102,10 +102,15 @@ def test_nuts_finds_the_conjugate_posterior(numpyro):
         with numpyro.plate("rows", len(counts)):
             numpyro.sample("counts", to_numpyro(pj.Poisson(rate)), obs=counts)
 
-    kernel = numpyro.infer.NUTS(model)
-    run = numpyro.infer.MCMC(kernel, num_warmup=300, num_samples=2000, progress_bar=False)
-    run.run(jax.random.key(0), pj.Gamma(3.0, 2.0), jnp.array([4.0, 0, 2]))
-    assert stats.kstest(run.get_samples()["rate"][::5], stats.gamma(9, scale=0.2).cdf).pvalue > 1e-3
+    @jax.jit
+    def draws(*args):
+        kernel = numpyro.infer.NUTS(model)
+        run = numpyro.infer.MCMC(kernel, num_warmup=300, num_samples=2000, progress_bar=False)
+        run.run(*args)
+        return run.get_samples()["rate"][::5]
+
+    rates = draws(jax.random.key(0), pj.Gamma(3.0, 2.0), np.float32([4, 0, 2]))
+    assert stats.kstest(rates, stats.gamma(9, scale=0.2).cdf).pvalue > 1e-3
 
 
 def test_a_wrapper_is_a_pytree_that_expands_and_enumerates(numpyro):
@@ -155,17 +160,19 @@ def test_scipys_von_mises_has_our_cdf(dtype):
 )
 def test_wrappers_are_components_of_numpyros_mixture(name, params, x, numpyro):
     library = numpyro.distributions
-    ours, theirs = (
-        library.MixtureSameFamily(library.Categorical(jnp.array([0.3, 0.7])), components)
-        for components in (
-            to_numpyro(getattr(pj, name)(*params)),
-            getattr(library, name)(*map(jnp.array, params)),
-        )
-    )
-    np.testing.assert_allclose(
-        [ours.log_prob(x), ours.mean], [theirs.log_prob(x), theirs.mean], 1e-5
-    )
-    assert ours.support(ours.sample(jax.random.key(0), (5,))).sum() == 5
+
+    def mixed(components):
+        return library.MixtureSameFamily(library.Categorical(jnp.array([0.3, 0.7])), components)
+
+    @jax.jit
+    def run(d, key):
+        ours, theirs = mixed(to_numpyro(d)), mixed(getattr(library, name)(*map(jnp.array, params)))
+        inside = ours.support(ours.sample(key, (5,)))
+        return (ours.log_prob(x), ours.mean), (theirs.log_prob(x), theirs.mean), inside
+
+    got, want, inside = run(getattr(pj, name)(*params), jax.random.key(0))
+    np.testing.assert_allclose(got, want, 1e-5)
+    np.testing.assert_array_equal(inside, [True] * 5)
 
 
 def test_a_binomial_is_enumerated_under_jit(numpyro):

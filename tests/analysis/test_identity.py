@@ -8,7 +8,8 @@ from scipy import stats
 
 import prmljax as pj
 from prmljax import __main__ as command
-from tests.registry.families import FAMILIES
+from prmljax.extend.density_checks import DRAWS
+from tests.registry.families import FAMILIES, each
 from tests.user_families import InverseGaussian, Rayleigh
 
 pytestmark = pytest.mark.logic
@@ -66,19 +67,22 @@ def test_the_report_holds_three_routes():
         np.testing.assert_allclose(route[1], [[3, 3], [3, 5]], rtol=rtol)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: pj.Poisson([1e-7, 1e-4, 1e7]),
-        lambda: pj.Beta([0.3, 1e6, 1e6], [1e8, 3, 1e6]),
-        lambda: pj.Gamma([0.2, 1e7], [1e-3, 1e6]),
-        lambda: pj.Normal([1e3, 0], [1e-1, 1e6]),
-        lambda: pj.VonMises([0, 1, 2], [1e-3, 10, 1e5]),
-    ],
-)
-def test_no_false_alarm_at_extreme_parameters(make):
-    report = pj.check_gradient_identity(make(), KEY)
-    assert report.ok, report
+EXTREMES = {
+    "Poisson": ([1e-7, 1e-4, 1e7],),
+    "Beta": ([0.3, 1e6, 1e6], [1e8, 3, 1e6]),
+    "Gamma": ([0.2, 1e7, 1e7], [1e-3, 1e6, 1e-3]),
+    "Normal": ([1e3, 0, 0], [1e-1, 1e6, 1e-6]),
+    "VonMises": ([0, 1, 2], [1e-3, 10, 1e5]),
+}
+
+
+@each(FAMILIES, lambda case: case.name in EXTREMES)
+def test_no_false_alarm_at_extreme_parameters(case):
+    """It takes each member alone, by the kernels that `check_family` compiles."""
+    d = case.cls(*EXTREMES[case.name])
+    for member, draws in zip(d, np.transpose(d.sample(KEY, DRAWS)), strict=True):
+        report = pj.check_gradient_identity(member, samples=draws)
+        assert report.ok, report
 
 
 def test_the_command_has_an_example_of_every_family(monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Total variance, what data do to a posterior's variance, and noninformative priors."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +32,7 @@ def test_sums_over_counts_and_classes():
         return pj.total_variance(pj.Poisson(rate), lambda n: pj.Binomial(n, 0.25)).total
 
     close([total(3.0), total(1e7), jax.jit(total)(1e3)], [0.75, 2.5e6, 250], rtol=1e-4)
-    close(jax.grad(total)(3.0), 0.25)
+    close(jax.jit(jax.grad(total))(3.0), 0.25)
     assert np.isnan(jax.jit(total)(1e7))
     locs = jnp.array([[0.0, 1], [4, 1]])
     parts = pj.total_variance(
@@ -67,17 +69,19 @@ def test_the_priors_variance_splits_over_the_next_observation(case):
     unit = {name: 1 for name in case.rows() if name != "x"}
     before = model.posterior()
     parts = pj.total_variance(
-        model.predictive(**unit), lambda x: model.observe(x, **unit).posterior()
+        model.predictive(**unit), jax.jit(lambda x: model.observe(x, **unit).posterior())
     )
     close([parts.mean, parts.total], [before.mean, before.variance])
-    expected = model.expected_posterior_variance([0, 1, 2, 10, 1000])
+    expected = np.asarray(model.expected_posterior_variance([0, 1, 2, 10, 1000]))
     close(expected[:2], [before.variance, parts.expected_variance])
     assert (np.diff(expected) < 0).all()
+
+    @jax.jit
+    def spread_after(x):
+        return pj.Normal(0, variance=model.observe(x, **unit).expected_posterior_variance(9))
+
     # Ten at once are one, and then nine.
-    later = pj.total_variance(
-        model.predictive(**unit),
-        lambda x: pj.Normal(0, variance=model.observe(x, **unit).expected_posterior_variance(9)),
-    )
+    later = pj.total_variance(model.predictive(**unit), spread_after)
     close(expected[3], later.expected_variance)
 
 
@@ -107,13 +111,14 @@ def test_a_gamma_prior_acts_as_earlier_observations():
     close([vague.concentration, vague.rate], [informed.concentration, informed.rate])
 
 
+@partial(jax.jit, static_argnums=1)
 def carried_over(prior, change, y):
     """The log density of y, when the prior is on change(y)."""
     return prior.unnormalized_log_prob(change(y)) + jnp.log(jax.vmap(jax.grad(change))(y))
 
 
 def test_what_a_change_of_variable_does_to_a_prior():
-    y, flat, scale = jnp.array([0.5, 1.0, 4.0]), pj.FlatPrior(), pj.ScalePrior()
+    y, flat, scale = np.float32([0.5, 1.0, 4.0]), pj.FlatPrior(), pj.ScalePrior()
     close(carried_over(flat, lambda y: y + 3, y), 0)
     close(carried_over(flat, jnp.square, y), np.log(2 * y))
     close(carried_over(scale, lambda y: 8 * y, y), scale.unnormalized_log_prob(y))
@@ -122,18 +127,14 @@ def test_what_a_change_of_variable_does_to_a_prior():
 
 
 def test_jeffreys_recovers_the_classical_priors():
-    theta = np.array([0.01, 0.3, 0.9])
-    close(pj.jeffreys_log_prior(lambda mean: pj.Normal(mean, 0.5), 1e4 * theta), np.log(2))
-    sigma = pj.jeffreys_log_prior(lambda s: pj.Normal(1e4, s), theta)
-    close(sigma, pj.ScalePrior().unnormalized_log_prob(theta) + np.log(2) / 2)
-    close(
-        pj.jeffreys_log_prior(pj.Bernoulli, theta),
-        stats.beta(0.5, 0.5).logpdf(theta) + np.log(np.pi),
-    )
+    theta, jeffreys = np.array([0.01, 0.3, 0.9]), jax.jit(pj.jeffreys_log_prior, static_argnums=0)
+    close(jeffreys(lambda mean: pj.Normal(mean, 0.5), 1e4 * theta), np.log(2))
+    close(jeffreys(lambda s: pj.Normal(1e4, s), theta), np.log(2) / 2 - np.log(theta))
+    close(jeffreys(pj.Bernoulli, theta), stats.beta(0.5, 0.5).logpdf(theta) + np.log(np.pi))
     want = np.log(2) / 2 - 2 * np.log(0.5)
     close(pj.jeffreys_log_prior(lambda t: pj.Normal(t[0], t[1]), [1e3, 0.5]), want)
-    close(pj.jeffreys_log_prior(lambda t: pj.Normal(**t), {"loc": 1e3, "scale": 0.5}), want)
-    close(jax.grad(lambda rate: pj.jeffreys_log_prior(pj.Poisson, rate))(4.0), -1 / 8)
+    close(jeffreys(lambda t: pj.Normal(**t), {"loc": 1e3, "scale": 0.5}), want)
+    close(jax.jit(jax.grad(lambda rate: jeffreys(pj.Poisson, rate)))(4.0), -1 / 8)
 
 
 def test_one_observation_makes_a_flat_prior_proper():

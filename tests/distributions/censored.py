@@ -1,11 +1,11 @@
-"""Censored fits by SciPy's densities and Nelder-Mead, in float64, from several starts."""
+"""Censored fits by the textbook densities and Nelder-Mead, in float64, from several starts."""
 
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import prmljax as pj
 from prmljax import extend
@@ -47,6 +47,29 @@ SCIPY = {
     pj.Normal: stats.norm,
     LogLogistic: FISK,
 }
+# ln p(z) and ln P(X > z), at the shape a and a scale of 1. SciPy's classes are slow to call.
+STANDARD = {
+    pj.Exponential: lambda a, z: (-z, -z),
+    pj.Weibull: lambda a, z: (np.log(a) + (a - 1) * np.log(z) - z**a, -(z**a)),
+    pj.LogNormal: lambda a, z: gaussian(np.log(z) / a, a * z),
+    pj.Gamma: lambda a, z: (gamma(a, z) - np.log(z), np.log(special.gammaincc(a, z))),
+    pj.InverseGamma: lambda a, z: (gamma(a, 1 / z) - np.log(z), np.log(special.gammainc(a, 1 / z))),
+    pj.Lomax: lambda a, z: (np.log(a) - (a + 1) * np.log1p(z), -a * np.log1p(z)),
+    pj.Normal: lambda a, z: gaussian(z, 1),
+    LogLogistic: lambda a, z: logistic(a * np.log(z), z / a),
+}
+
+
+def gaussian(z, unit):
+    return -z * z / 2 - np.log(np.sqrt(2 * np.pi) * unit), special.log_ndtr(-z)
+
+
+def logistic(z, unit):
+    return special.log_expit(z) + special.log_expit(-z) - np.log(unit), special.log_expit(-z)
+
+
+def gamma(a, z):
+    return a * np.log(z) - z - special.gammaln(a)
 
 
 def log_likelihood(d, x, censored):
@@ -57,16 +80,16 @@ def log_likelihood(d, x, censored):
 def best_log_likelihood(family, x, censored):
     """The search is on the distinct rows, in the units of their median."""
     rows, weights = np.unique(np.c_[x, censored], axis=0, return_counts=True)
-    law, past, origin = SCIPY[family], rows[:, 1] > 0, x.mean() * (family is pj.Normal)
+    past, origin = rows[:, 1] > 0, x.mean() * (family is pj.Normal)
     unit = x.std() if family is pj.Normal else np.median(x)
     y = (rows[:, 0] - origin) / unit
 
     def loss(t):
         if family in (pj.Gamma, pj.InverseGamma, pj.Lomax):  # so that the shape moves no mean
             t = t[0], t[1] + (-t[0] if family is pj.Gamma else t[0])
-        first = [t[0]] if family is pj.Normal else [np.exp(t[0]), 0][-law.numargs - 1 :]
-        at = *first, np.exp(t[1])
-        value = weights[~past] @ law.logpdf(y[~past], *at) + weights[past] @ law.logsf(y[past], *at)
+        z = (y - t[0] * (family is pj.Normal)) / np.exp(t[1])
+        log_prob, log_sf = STANDARD[family](np.exp(t[0]), z)
+        value = weights @ np.where(past, log_sf, log_prob - t[1])
         return -value if np.isfinite(value) else 1e300
 
     options = {"method": "Nelder-Mead", "options": {"xatol": 1e-4, "fatol": 1e-6}}

@@ -1,5 +1,6 @@
 """The rules that stand in for differentiating a formula, against mpmath and at the edges."""
 
+import functools
 import itertools
 
 import jax
@@ -55,12 +56,26 @@ POSITIVE = {
 }
 
 
+@functools.cache
+def program(f):
+    """Each second derivative gives what it differentiates too."""
+
+    def twice(f):
+        return lambda at: (f(at),) * 2
+
+    def run(at):
+        g, forward, reverse = jax.jit(f), jax.jacfwd, jax.jacrev
+        by_reverse = jax.jit(reverse(g))
+        mixed, backward = forward(twice(by_reverse), has_aux=True)(at)
+        onward, ahead = forward(twice(forward(g)), has_aux=True)(at)
+        return g(at), [ahead, backward], [mixed, reverse(by_reverse)(at), onward]
+
+    return jax.jit(run)
+
+
 def derivatives(f, points):
     """For each row of points: the value, the gradient in both modes, and the Hessian in three."""
-    f, forward, reverse = jax.jit(f), jax.jacfwd, jax.jacrev
-    second = forward(reverse(f)), reverse(reverse(f)), forward(forward(f))
-    run = jax.jit(lambda at: (f(at), [forward(f)(at), reverse(f)(at)], [g(at) for g in second]))
-    return jax.tree.map(lambda *x: np.stack(x), *map(run, np.float32(points)))
+    return jax.tree.map(lambda *x: np.stack(x), *map(program(f), np.float32(points)))
 
 
 def exact_derivative(f, at, axes):
@@ -144,20 +159,24 @@ def test_a_long_sum_of_near_certain_entries_keeps_its_precision():
     np.testing.assert_allclose(pj.Categorical(logits=logits).log_prob(3), want, 1e-5)
 
 
+def coin(at):
+    return pj.Bernoulli(logits=at[0]).log_prob(at[1])
+
+
 @pytest.mark.logic
 @pytest.mark.parametrize(
     ("log_prob", "at", "slopes", "bends"),
     [
-        (lambda b, x: pj.Beta(1, b).log_prob(x), (3, 0), (1 / 3, -2), (-1 / 9, -1, -2)),
-        (lambda a, x: pj.Beta(a, 1).log_prob(x), (3, 1), (1 / 3, 2), (-1 / 9, 1, -2)),
-        (lambda b, x: pj.Gamma(1, b).log_prob(x), (2, 0), (1 / 2, -2), (-1 / 4, -1, 0)),
-        (lambda z, x: pj.Bernoulli(logits=z).log_prob(x), (0, 1), (1 / 2, 0), (-1 / 4, 0, 0)),
-        (lambda z, x: pj.Bernoulli(logits=z).log_prob(x), (INF, 1), (0, 0), (0, 0, 0)),
-        (lambda z, x: pj.Categorical(logits=[z, 0]).log_prob(x), (-INF, 1), (0, 0), (0, 0, 0)),
+        (lambda t: pj.Beta(1, t[0]).log_prob(t[1]), (3, 0), (1 / 3, -2), (-1 / 9, -1, -2)),
+        (lambda t: pj.Beta(t[0], 1).log_prob(t[1]), (3, 1), (1 / 3, 2), (-1 / 9, 1, -2)),
+        (lambda t: pj.Gamma(1, t[0]).log_prob(t[1]), (2, 0), (1 / 2, -2), (-1 / 4, -1, 0)),
+        (coin, (0, 1), (1 / 2, 0), (-1 / 4, 0, 0)),
+        (coin, (INF, 1), (0, 0), (0, 0, 0)),
+        (lambda t: pj.Categorical(logits=[t[0], 0]).log_prob(t[1]), (-INF, 1), (0, 0), (0, 0, 0)),
     ],
 )
 def test_two_orders_at_an_edge(log_prob, at, slopes, bends):
-    _, first, second = derivatives(lambda at: log_prob(*at), [at])
+    _, first, second = derivatives(log_prob, [at])
     for found in first:
         np.testing.assert_allclose(found[0], slopes, 2e-6)
     for found in second:

@@ -133,26 +133,34 @@ WEIGHTS = np.transpose(list(SAMPLES.values()))
 
 
 def log_likelihood(cls, weights, gate, mean, concentration=None):
+    """The parameters are numbers, or columns of them."""
+    values = VALUES[: max(2, np.flatnonzero(weights)[-1] + 1)]
+    own = special.xlogy(values, mean) - special.gammaln(values + 1)
     if concentration is None:
-        own = special.xlogy(VALUES, mean) - mean - special.gammaln(VALUES + 1)
+        own -= mean
     else:
-        rises = np.r_[0, np.cumsum(np.log1p(VALUES[:-1] / concentration))]
-        own = rises + special.xlogy(VALUES, mean) - special.gammaln(VALUES + 1)
-        own -= (concentration + VALUES) * np.log1p(mean / concentration)
+        rises = np.log1p(values / concentration)
+        own += rises.cumsum(-1) - rises - (concentration + values) * np.log1p(mean / concentration)
     with np.errstate(divide="ignore"):
         if cls is pj.Hurdle:
-            own = np.r_[-np.inf, own[1:] - np.log(-np.expm1(own[0]))]
-        logs = np.logaddexp(np.log(gate * (VALUES == 0)), np.log1p(-gate) + own)
-    return weights[weights > 0] @ logs[weights > 0]
+            own = np.where(values > 0, own - np.log(-np.expm1(own[..., :1])), -np.inf)
+        seen = np.flatnonzero(weights)
+        logs = np.logaddexp(np.log(gate * (seen == 0)), np.log1p(-gate) + own[..., seen])
+    return logs @ weights[seen]
 
 
 def best_of_many_starts(cls, weights, size, gate=None):
-    def loss(raw):
-        chance = special.expit(raw[0]) if gate is None else gate
-        return -log_likelihood(cls, weights, chance, *np.exp(raw[1:]))
+    steps = 1e-6 * np.r_[np.zeros((1, 1 + size)), np.eye(1 + size), -np.eye(1 + size)]
+
+    def loss_and_slope(raw):
+        logit, *logs = (raw + steps).T[..., None]
+        chance = special.expit(logit) if gate is None else gate
+        loss = -log_likelihood(cls, weights, chance, *np.exp(logs))
+        return loss[0], np.subtract(*loss[1:].reshape(2, -1)) / 2e-6
 
     starts = np.c_[[-4, 0, 3, 9], [-2, 5, 1, 1], [0, 3, -3, 1]][:, : 1 + size]
-    return -min(optimize.minimize(loss, x, bounds=[(-25, 25)] * len(x)).fun for x in starts)
+    options = {"jac": True, "bounds": [(-25, 25)] * (1 + size)}
+    return -min(optimize.minimize(loss_and_slope, x, **options).fun for x in starts)
 
 
 def assert_at_the_maximum(d, gate=None):

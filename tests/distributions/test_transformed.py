@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import stats
 
 import prmljax as pj
 from prmljax.bijectors import Affine, Chain, Exp, Sigmoid, Softplus, Tanh
@@ -196,8 +196,10 @@ def test_decisions_against_quadrature(name):
     make, (first, second) = PAIRS[name]
     d = make()
 
+    points = second.ppf((np.arange(2**16) + 0.5) / 2**16)
+
     def below(gap):
-        return integrate.quad(lambda u: first.cdf(second.ppf(u) + gap), 0, 1, epsabs=1e-7)[0]
+        return first.cdf(points + gap).mean()
 
     found = pj.compare(d[0], d[1])
     np.testing.assert_allclose(

@@ -92,15 +92,26 @@ def test_a_model_with_a_known_parameter_passes_its_checks():
     assert extend.check_model(GammaRateModel(pj.Gamma(2, 1), shape=3), X[:12] + 0.5) is None
 
 
+@extend.register("tests.PlainFailuresModel")
+class Plain(FailuresModel):
+    """The checks run a user's float64 code one operation at a time, and `betaln` has a hundred."""
+
+    def _log_evidence_given(self, prior, sums):
+        def log_beta(d):
+            return gammaln(d.alpha) + gammaln(d.beta) - gammaln(d.alpha + d.beta)
+
+        return sums["ways"] + log_beta(self._posterior_given(prior, sums)) - log_beta(prior)
+
+
 def test_a_model_under_a_mixture_prior_passes_its_checks():
     prior = pj.Mixture([0.3, 0.7], pj.Beta([2.0, 30], [20.0, 25]))
-    assert extend.check_model(FailuresModel(prior), X[:12], successes=GOALS[:12]) is None
+    assert extend.check_model(Plain(prior), X[:12], successes=GOALS[:12]) is None
 
 
 HALVES = np.array([0.5, 0.5])  # JAX ties such an array to the precision that first traces it
 
 
-class Faulty(FailuresModel):
+class Faulty(Plain):
     """Each fault is a parameter that is 0 or 1, so that the cases share their programs."""
 
     lacks_constant: jax.Array = extend.parameter(pj.constraints.real)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.lax import lgamma
 from jax.scipy import stats as jax_stats
 from scipy import special, stats
 
@@ -20,7 +21,7 @@ class OwnGamma(extend.Univariate):
     support = pj.constraints.positive
 
     def _log_prob(self, x):
-        return (self.a - 1) * jnp.log(x) - x - jax.lax.lgamma(self.a)
+        return (self.a - 1) * jnp.log(x) - x - lgamma(self.a)
 
 
 class OwnBeta(pj.Distribution):
@@ -29,7 +30,8 @@ class OwnBeta(pj.Distribution):
     support = pj.constraints.unit_interval
 
     def _log_prob(self, x):
-        return jax_stats.beta.logpdf(x, self.a, self.b)
+        log_beta = lgamma(self.a) + lgamma(self.b) - lgamma(self.a + self.b)
+        return (self.a - 1) * jnp.log(x) + (self.b - 1) * jnp.log1p(-x) - log_beta
 
 
 class TwoParts(pj.Distribution):
