@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial, reduce
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +19,7 @@ from prmljax.data.constraints import real, real_vector
 from prmljax.data.inputs import Numbers, as_floats, check, common_shape
 from prmljax.data.pytree import replace
 from prmljax.distributions.wrappers.independent import Independent
-from prmljax.kernels import if_concrete, jit
+from prmljax.kernels import broadcasting, if_concrete, jit
 from prmljax.numerics.elementary import epsilon, mask_invalid, trailing
 
 D = TypeVar("D", bound=Distribution)
@@ -48,8 +49,8 @@ def _log_scale_terms(
     ]
 
 
-def _central_point(d: Any, factors: Sequence[Any], powers: Sequence[Array]) -> Any:
-    """Return the mean, the mode or an inner point, whichever makes the terms cancel least."""
+def _central_point(d: Any, factors: Sequence[Any], powers: Sequence[Array]) -> tuple[Any, Array]:
+    """Return the mean, the mode or an inner point, where the terms cancel least; and their sum."""
     dtype, events = dtype_of(d), parts_of(d, d.event_shape)
     shapes = [d.batch_shape + event for event in events]
     rules = zip(parts_of(d, d.support), shapes, strict=True)
@@ -63,13 +64,28 @@ def _central_point(d: Any, factors: Sequence[Any], powers: Sequence[Array]) -> A
         jnp.stack([jnp.broadcast_to(x, shape) for x in part])
         for part, shape in zip(zip(*points, strict=True), shapes, strict=True)
     ]
-    sizes = sum(map(abs, _log_scale_terms(d, factors, powers, value_of(d, stacks))))
+    terms = _log_scale_terms(d, factors, powers, value_of(d, stacks))
+    sizes = sum(map(abs, terms))
     best = jnp.where(jnp.isnan(sizes), jnp.inf, sizes).argmin(0, keepdims=True)
     chosen = (
         jnp.take_along_axis(x, trailing(best, len(event)), 0)[0]
         for x, event in zip(stacks, events, strict=True)
     )
-    return value_of(d, list(chosen))
+    return value_of(d, list(chosen)), jnp.take_along_axis(reduce(jnp.add, terms), best, 0)[0]
+
+
+@eqx.filter_custom_jvp
+def _log_scale(d: Any, factors: Sequence[Any], powers: Sequence[Array]) -> Array:
+    return _central_point(d, factors, powers)[1]
+
+
+def _at_central_point(d: Any, factors: Sequence[Any], powers: Sequence[Array]) -> Array:
+    """Return the same from that point alone, as the others may have no derivative."""
+    x = _central_point(*lax.stop_gradient((d, factors, powers)))[0]
+    return reduce(jnp.add, _log_scale_terms(d, factors, powers, x))
+
+
+_log_scale.def_jvp(broadcasting(partial(eqx.filter_jvp, _at_central_point)))
 
 
 @jit
@@ -90,9 +106,7 @@ def _product(base: Array, *operands: Any) -> tuple[tuple[Any, Array], Array, Arr
     if origin is not None:
         factors = tuple(replace(d, loc=d.loc - origin) for d in factors)
     d = factors[0]._product(factors, powers, layout_of(factors[0]).unflatten(base))
-    x = _central_point(*lax.stop_gradient((d, factors, powers)))
-    log_scale = reduce(jnp.add, _log_scale_terms(d, factors, powers, x))
-    ok = valid & d._valid()
+    log_scale, ok = _log_scale(d, factors, powers), valid & d._valid()
     d = d if origin is None else replace(d, loc=d.loc + origin)
     return (d._masked(ok), mask_invalid(ok, log_scale)), valid, ok
 

@@ -67,9 +67,9 @@ class MomentMatching(Generic[D]):
     def observed(self, rows: Rows) -> tuple[Array, Arrays, Arrays]:
         """Return the total weight, the centre and the spread of the rows, in two passes."""
         point, divergence = self.point, self.divergence
-        count, centre = means(rows, point, *self.known(len(rows.columns)))
-        if not divergence(centre, centre):
-            return count, centre, ()
+        known = self.known(len(rows.columns))
+        if divergence is MomentMatching.divergence:
+            return *means(rows, point, *known), ()
 
         def about(x: Array, *pivot: Array) -> Arrays:
             own = point(x)
@@ -77,8 +77,8 @@ class MomentMatching(Generic[D]):
 
         # The mean divergence from any pivot is the spread plus the centre's own divergence from
         # that pivot. With the first pass's centre as the pivot, little cancels.
-        pivot = lax.stop_gradient(centre)
-        found = means(rows, about, *pivot)[1]
+        pivot = means(lax.stop_gradient(rows), point, *lax.stop_gradient(known))[1]
+        count, found = means(rows, about, *pivot)
         centre = tuple(map(jnp.add, pivot, found))
         pairs = zip(found[len(pivot) :], divergence(centre, pivot), strict=True)
         spread = (_difference_or_zero(total, shift) for total, shift in pairs)

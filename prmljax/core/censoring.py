@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.core.estimation import Estimate, Failure, with_frozen
-from prmljax.core.likelihood import first_guess, maximize_likelihood
+from prmljax.core.likelihood import maximize_likelihood
 from prmljax.data.averages import largest, means
 from prmljax.data.constraints import binary
 from prmljax.data.inputs import Frozen
@@ -134,23 +134,26 @@ def censored_start(template: Any, rows: Rows, frozen: Frozen) -> Any:
     """
     d, rows = lax.stop_gradient((template, rows))
     plain = rows.recast(d._schema, rows.columns[0])
-    start = with_frozen(d, frozen, d._estimate(plain, frozen).value)
-    if d._is_searched:
-        other = first_guess(d, plain, frozen)
+    if not d._is_searched:
+        return with_frozen(template, frozen, d._estimate(plain, frozen).value)
 
-        def scores(x: Array, censored: Array, *members: Any) -> tuple[Array, ...]:
-            return tuple(jnp.where(censored > 0, d.log_sf(x), d.log_prob(x)) for d in members)
+    def scores(x: Array, censored: Array, *members: Any) -> tuple[Array, ...]:
+        return tuple(jnp.where(censored > 0, d.log_sf(x), d.log_prob(x)) for d in members)
 
-        own, theirs = means(rows, scores, start, other)[1]
-        start = tree_where(jnp.isfinite(own) & ~(theirs > own), start, other)
-    return with_frozen(template, frozen, start)
+    first = d._start(plain, frozen)
+    found = with_frozen(d, frozen, first._search(plain, frozen).value)
+    own, other = means(rows, scores, found, first)[1]
+    return with_frozen(
+        template, frozen, tree_where(jnp.isfinite(own) & ~(other > own), found, first)
+    )
 
 
 def estimate_censored(template: Any, rows: Rows, frozen: Frozen) -> Estimate:
     """Return the family's censored estimate, with the cause to name where it is not valid."""
     events = Events.of(rows)
     found = template._estimate_censored(rows, frozen, events)
-    cause = jnp.where(events.tied, Failure.SPIKE, Failure.RANGE)
+    cause = jnp.where(found.failure == Failure.START, Failure.START, Failure.RANGE)
+    cause = jnp.where(events.tied, Failure.SPIKE, cause)
     failure = jnp.where(events.share == 0, Failure.NO_EVENTS, cause)
     value = mask_invalid(events.share > 0, found.value)
     return found._replace(value=value, weight=found.weight + 0 * events.weight, failure=failure)

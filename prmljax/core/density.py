@@ -90,20 +90,15 @@ class Density(Batched):
         """Whether the draws have a derivative in every parameter."""
         return not parts_of(self, self.support)[0].integer
 
-    def _lacks(self, what: str) -> NotImplementedError:
-        """Return the error for a member that the family does not have."""
-        verb = "has no closed form for" if is_builtin(type(self)) else "does not define"
-        return NotImplementedError(f"{type(self).__name__} {verb} {what}")
-
     @property
     def mean(self) -> Any:
         """E[x]: NaN where it does not exist, and inf where it diverges."""
-        raise self._lacks("its mean")
+        raise lacks(self, "its mean")
 
     @property
     def variance(self) -> Any:
         """var[x], for each coordinate of the value."""
-        raise self._lacks("its variance")
+        raise lacks(self, "its variance")
 
     @property
     def std(self) -> Any:
@@ -113,15 +108,15 @@ class Density(Batched):
     @property
     def mode(self) -> Any:
         """The most probable value."""
-        raise self._lacks("its mode")
+        raise lacks(self, "its mode")
 
     def entropy(self) -> Array:
         """−E[ln p(x)], in nats."""
-        raise self._lacks("its entropy")
+        raise lacks(self, "its entropy")
 
     def _log_prob(self, x: Any) -> Array:
         """Return the log density at values that are in the support."""
-        raise self._lacks("its density")
+        raise lacks(self, "its density")
 
     def _checked_log_prob(self, x: Any) -> Array:
         """Return the log density at any value, with any parameters.
@@ -156,7 +151,7 @@ class Density(Batched):
 
     def _kl(self, other: Self) -> Array:
         """Return KL(self ‖ other), for another of the same family."""
-        raise self._lacks("the KL divergence")
+        raise lacks(self, "the KL divergence")
 
     def _check_comparable(self, other: Self) -> None:
         """Raise if the KL divergence from `other` is not defined, or has no closed form."""
@@ -188,6 +183,12 @@ class Density(Batched):
         """
         check_key(key)
         return draw(self, key, as_shape(shape), math.prod(parts_of(self, self.event_shape)[-1]))
+
+
+def lacks(d: Density, what: str) -> NotImplementedError:
+    """Return the error for a member that the family does not have."""
+    verb = "has no closed form for" if is_builtin(type(d)) else "does not define"
+    return NotImplementedError(f"{type(d).__name__} {verb} {what}")
 
 
 @if_concrete

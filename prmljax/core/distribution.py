@@ -15,7 +15,13 @@ from prmljax.core.censoring import (
 from prmljax.core.density import Density, parts_of, value_ranks
 from prmljax.core.estimation import Estimate, collapse_bounds, schema_of, table_for, template_for
 from prmljax.core.fit import fit_table
-from prmljax.core.likelihood import first_guess, initial_size, maximize_likelihood, shape_penalty
+from prmljax.core.likelihood import (
+    first_guess,
+    initial_size,
+    maximize_likelihood,
+    scaled_to_rows,
+    shape_penalty,
+)
 from prmljax.data.constraints import Constraint, finite_arrays
 from prmljax.data.inputs import Frozen, Numbers
 from prmljax.data.pytree import fields_of, replace
@@ -49,15 +55,17 @@ class Distribution(Density):
     """The parameters, perhaps improper, at which the family is a vague prior."""
     _scaled_by: ClassVar[tuple[str, int] | None] = None
     """The field, besides a location, that has the unit of the values; and its power, 1 or −1."""
-
-    @classmethod
-    def _initial(cls, x: Any, weights: Array) -> Self | None:
-        """Return where `fit` starts for one member's rows. None starts at raw parameters of 0."""
-        return None
+    _initial: ClassVar[Any] = None
+    """A class method of (x, weights) that gives the start of `fit` for one member's rows."""
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         """Return the estimate for each member. `self` supplies the shapes and frozen fields."""
-        return first_guess(self, rows, frozen)._search(rows, frozen)
+        return self._start(rows, frozen)._search(rows, frozen)
+
+    def _start(self, rows: Rows, frozen: Frozen) -> Self:
+        """Return the point from which to `_search`."""
+        start = first_guess(self, rows, frozen)
+        return start if self._initial else scaled_to_rows(start, rows, frozen)
 
     def _search(self, rows: Rows, frozen: Frozen) -> Estimate:
         """Return the estimate that Newton's method reaches from `self`."""
@@ -91,7 +99,7 @@ class Distribution(Density):
         """
         nowhere = jnp.zeros(self.batch_shape, bool)
         if self._is_searched:
-            start = lax.cond(warm, lambda: self, lambda: first_guess(self, rows, frozen))
+            start = lax.cond(warm, lambda: self, lambda: self._start(rows, frozen))
             return start._search(rows, frozen).value, nowhere
         new = self._estimate(rows, frozen).value
         if self._scale_of_loc is not None and "scale" in fields_of(self):

@@ -31,7 +31,7 @@ class _Pair(NamedTuple):
 
     def snapped(self, t: Array) -> Array:
         """Return the t of the float x that is nearest, or of the last one in the support."""
-        stretch = lax.stop_gradient(self.own.stretch)
+        stretch = lax.stop_gradient(self.own).stretch
         return stretch.of(stretch.value(t.clip(*self.own.limits))[0])
 
     def logs(self, t: Array) -> tuple[Array, Array]:

@@ -24,13 +24,15 @@ T = TypeVar("T")
 
 
 class Failure(enum.IntEnum):
-    """Why the likelihood of some rows may have no maximum. `core.fit` has the messages."""
+    """Why some rows may have no estimate. `core.fit` has the messages."""
 
     DEGENERATE = 0
     NO_EVENTS = 1
     SPIKE = 2
     RANGE = 3
     ROUNDING = 4
+    SEARCH = 5
+    START = 6
 
 
 class Estimate(NamedTuple):
@@ -43,8 +45,6 @@ class Estimate(NamedTuple):
     converged: Any = True
     limit: Any = 0
     """0 at a maximum, and otherwise the number, from 1, of an entry of the family's `_limits`."""
-    lost: Any = False
-    """Where a search could not start, as the likelihood was 0 there."""
     failure: Any = Failure.DEGENERATE
     """The cause to name if the value is not valid."""
 

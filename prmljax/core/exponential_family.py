@@ -14,6 +14,7 @@ from prmljax.core.batched import astype, dtype_of, each_member
 from prmljax.core.distribution import Distribution
 from prmljax.core.estimation import Estimate
 from prmljax.core.flatten import Layout
+from prmljax.core.likelihood import first_guess
 from prmljax.core.sufficient import has_sufficient_means, maximize_from_means
 from prmljax.data.inputs import Arrays, Frozen, Numbers, Shape, as_floats, batch_of
 from prmljax.data.rows import Rows
@@ -114,12 +115,20 @@ class ExponentialFamily(Distribution):
             - natural_dot(self, step, self.mean_params)
         )
 
+    def _start(self, rows: Rows, frozen: Frozen) -> Self:
+        if self._fits_from_means(frozen):  # the likelihood is concave in η, so any start will do
+            return first_guess(self, rows, frozen)
+        return super()._start(rows, frozen)
+
     def _search(self, rows: Rows, frozen: Frozen) -> Estimate:
-        # A density of the family's own may keep digits that ηᵀu − A loses.
-        is_plain = type(self)._log_prob is ExponentialFamily._log_prob
-        if is_plain and has_sufficient_means(self, frozen):
+        if self._fits_from_means(frozen):
             return maximize_from_means(self, rows, frozen)
         return super()._search(rows, frozen)
+
+    def _fits_from_means(self, frozen: Frozen) -> bool:
+        # A density of the family's own may keep digits that ηᵀu − A loses.
+        is_plain = type(self)._log_prob is ExponentialFamily._log_prob
+        return is_plain and has_sufficient_means(self, frozen)
 
     def _product(self, factors: Sequence[Self], powers: Sequence[Array], base: Arrays) -> Self:
         """Return ∏ factor^power, normalised, given that ln h(x) is baseᵀu(x) plus a constant."""

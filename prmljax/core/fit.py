@@ -29,12 +29,25 @@ from prmljax.numerics.elementary import epsilon, mask_invalid, nan_unless
 T = TypeVar("T")
 Estimator = Callable[[Any, Rows, Frozen], Estimate]
 
-_REASONS = {
-    Failure.DEGENERATE: "as the data are constant, collinear, heavily tied or too few rows",
-    Failure.NO_EVENTS: "as every row is censored",
-    Failure.SPIKE: "as the rows that are not censored have one value, which no other row exceeds",
-    Failure.RANGE: "or none that floats can reach, as too much is censored or the unit is extreme",
-    Failure.ROUNDING: "as the data are constant, or so far from 0 that rounding hides their spread",
+_NO_MAXIMUM = "the likelihood has no finite maximum, {}, so the result is NaN".format
+_WARNINGS = {
+    Failure.DEGENERATE: _NO_MAXIMUM(
+        "as the data are constant, collinear, heavily tied or too few rows"
+    ),
+    Failure.NO_EVENTS: _NO_MAXIMUM("as every row is censored"),
+    Failure.SPIKE: _NO_MAXIMUM(
+        "as the rows that are not censored have one value, which no other row exceeds"
+    ),
+    Failure.RANGE: _NO_MAXIMUM(
+        "or none that floats can reach, as too much is censored or the unit is extreme"
+    ),
+    Failure.ROUNDING: _NO_MAXIMUM(
+        "as the data are constant, or so far from 0 that rounding hides their spread"
+    ),
+    Failure.SEARCH: "the search found no finite maximum, so the result is NaN; the data are "
+    "constant or heavily tied, or the family needs a nearer start from an `_initial`",
+    Failure.START: "the likelihood is 0 where the search starts, so the result is NaN; rescale the "
+    "data, or give the family an `_initial`",
 }
 
 
@@ -117,16 +130,11 @@ def _shifted(fit: _Fit, pivot: np.ndarray) -> _Fit:
 @if_concrete
 def _warn_of_failures(name: str, limits: tuple[str, ...], valid: Any, *estimate: Any) -> None:
     """Warn once for each cause of a NaN or doubtful member, from the fields of an `Estimate`."""
-    count, converged, limit, lost, failure = estimate
+    count, converged, limit, failure = estimate
     if count.size and not count.any():
         raise ValueError("there is nothing to fit: every row has weight 0, or is missing")
-    lost = lost & (count > 0) & (failure != Failure.NO_EVENTS) & (failure != Failure.SPIKE)
     causes = {"there are no rows of positive weight, so the result is NaN": count == 0}
-    for kind, reason in _REASONS.items():
-        cause = f"the likelihood has no finite maximum, {reason}, so the result is NaN"
-        causes[cause] = ~valid & ~lost & (count > 0) & (failure == kind)
-    no_start = "the likelihood is 0 where the search starts, so the result is NaN"
-    causes[f"{no_start}; rescale the data, or give the family an `_initial`"] = lost
+    causes |= {text: ~valid & (count > 0) & (failure == kind) for kind, text in _WARNINGS.items()}
     causes |= {cause: valid & (limit == i) for i, cause in enumerate(limits, 1)}
     causes["the estimate has not converged"] = valid & (limit == 0) & ~converged
     for cause, members in causes.items():

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from prmljax.core.tails import within
 from prmljax.numerics.elementary import by_precision, epsilon, nan_unless, sigmoid, trailing
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import secant, with_slope
@@ -32,11 +33,7 @@ def _support_ends(d: Any, like: Array) -> tuple[Array, Array]:
 
 def _inner_log_density(d: Any, x: Array) -> Array:
     """Return the log density at the float nearest to `x` that is strictly within the support."""
-    low, high = lax.stop_gradient(_support_ends(d, x))
-    tiny, largest = jnp.finfo(x.dtype).tiny, jnp.finfo(x.dtype).max
-    low = jnp.where(low == 0, tiny, jnp.nextafter(low, high))
-    high = jnp.where(high == 0, -tiny, jnp.nextafter(high, low))
-    return d._log_prob(x.clip(low.clip(-largest), high.clip(max=largest)))
+    return d._log_prob(within(x, *d._bounds()))
 
 
 def _imbalance(u: Array, d: Any, mass: Array, outside: Array) -> Array:

@@ -7,15 +7,17 @@ edges have no derivative; the density on them does.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
-from prmljax.kernels import jit
+from prmljax.kernels import broadcasting, jit
 from prmljax.numerics.elementary import by_precision, log, nan_unless, softplus, trailing
 from prmljax.numerics.solvers.quadrature import legendre
 from prmljax.numerics.solvers.roots import with_slope
@@ -79,42 +81,54 @@ def refined(
     return lax.fori_loop(0, rounds, split, edges)
 
 
+def _stretch(d: Any) -> Stretch:
+    return Stretch(d.support.low, d.support.high)
+
+
 @jit
-def _log_density(d: Any, stretch: Stretch, t: Array) -> Array:
+def _log_density(d: Any, t: Array) -> Array:
     """Return the log density of t, and −inf where the family's formula fails."""
-    x, log_slope = stretch.value(t)
+    x, log_slope = _stretch(d).value(t)
     value = d._log_prob(x) + log_slope
     return jnp.where(jnp.isfinite(value), value, -jnp.inf)
 
 
-def _safe_log_density(d: Any, stretch: Stretch, t: Array, mode: Array) -> Array:
+@eqx.filter_custom_jvp
+def _safe_log_density(d: Any, t: Array, mode: Array) -> Array:
     """Return `_log_density`, with no NaN in the derivative where it is −inf."""
-    good = _log_density(*lax.stop_gradient((d, stretch, t))) > -jnp.inf
-    return jnp.where(good, _log_density(d, stretch, jnp.where(good, t, mode)), -jnp.inf)
+    return _log_density(d, t)
 
 
-def _decay_rates(d: Any, stretch: Stretch, limits: Array, mode: Array) -> Array:
+def _away_from_zeros(d: Any, t: Array, mode: Array) -> Array:
+    """Return the same by evaluating it twice, the second time at the mode where it was −inf."""
+    good = _log_density(*lax.stop_gradient((d, t))) > -jnp.inf
+    return jnp.where(good, _log_density(d, jnp.where(good, t, mode)), -jnp.inf)
+
+
+_safe_log_density.def_jvp(broadcasting(partial(eqx.filter_jvp, _away_from_zeros)))
+
+
+def _decay_rates(d: Any, limits: Array, mode: Array) -> Array:
     """Return how fast the log density of t falls at each of the two limits, or 0."""
-    fixed = lax.stop_gradient(stretch)
+    fixed = _stretch(lax.stop_gradient(d))
     inner = fixed.of(fixed.value(limits * 0.75)[0])
-    last, before = _safe_log_density(d, stretch, jnp.stack([limits, inner]), mode)
+    last, before = _safe_log_density(d, jnp.stack([limits, inner]), mode)
     falls = (last > -jnp.inf) & (before > last)
     return (jnp.where(falls, before, 0) - jnp.where(falls, last, 0)) / abs(limits - inner)
 
 
-def _peak(d: Any, stretch: Stretch, limits: Array) -> Array:
+def _peak(d: Any, limits: Array) -> Array:
     """Return the mode of t: the best of a geometric grid, and then of finer grids around it."""
 
     def best(grid: Array) -> tuple[Array, Array]:
-        index = _log_density(d, stretch, grid).argmax(0, keepdims=True)
+        index = _log_density(d, grid).argmax(0, keepdims=True)
         near = (index + trailing(jnp.arange(-1, 2, dtype=index.dtype), grid.ndim - 1)).clip(0)
         below, at, above = jnp.take_along_axis(grid, near, 0, mode="clip")
         return at, jnp.maximum(at - below, above - at)
 
     def zoom(_: int, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        return best(
-            (found[0] + found[1] * on_new_axis(np.linspace(-1, 1, 33), found[0])).clip(*limits)
-        )
+        at, reach = found
+        return best((at + reach * on_new_axis(np.linspace(-1, 1, 33), at)).clip(*limits))
 
     sizes = np.r_[np.geomspace(1e-30, 1e-3, 63), np.geomspace(2e-3, 1e4, 384), 10.0 ** np.r_[5:38]]
     grid = on_new_axis(np.r_[-sizes[::-1], 0, sizes], limits[0]).clip(*limits)
@@ -125,7 +139,6 @@ class Integrand(NamedTuple):
     """The density of u, relative to its value at the mode."""
 
     d: Any
-    stretch: Stretch
     limits: Array
     """(2, *batch): the least and the greatest t whose x the floats can tell from an end."""
     rates: Array
@@ -138,22 +151,24 @@ class Integrand(NamedTuple):
 
     @classmethod
     def of(cls, d: Any) -> Self:
-        ends = (jnp.asarray(end, dtype_of(d)) for end in (d.support.low, d.support.high))
-        stretch = Stretch(*(jnp.broadcast_to(end, d.batch_shape) for end in ends))
-        fixed = lax.stop_gradient((d, stretch))
-        limits = fixed[1].limits()
-        mode = _peak(*fixed, limits)
-        sides, top = on_new_axis(np.array([-1, 1]), mode), _log_density(*fixed, mode)
+        fixed = lax.stop_gradient(d)
+        limits = _stretch(fixed).limits(jnp.zeros(d.batch_shape, dtype_of(d)))
+        mode = _peak(fixed, limits)
+        sides, top = on_new_axis(np.array([-1, 1]), mode), _log_density(fixed, mode)
 
         def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (bounds[0] + bounds[1]) / 2
             t = mode + sides * jnp.exp(middle)
-            high = ((_log_density(*fixed, t) > top - 1) & (t > limits[0]) & (t < limits[1])).any(0)
+            high = ((_log_density(fixed, t) > top - 1) & (t > limits[0]) & (t < limits[1])).any(0)
             return jnp.where(high, middle, bounds[0]), jnp.where(high, bounds[1], middle)
 
         bounds = jnp.full_like(mode, -80), jnp.full_like(mode, 80)
         width = jnp.exp(lax.fori_loop(0, 9, halve, bounds)[1])
-        return cls(d, stretch, limits, _decay_rates(d, stretch, limits, mode), mode, top, width)
+        return cls(d, limits, _decay_rates(d, limits, mode), mode, top, width)
+
+    @property
+    def stretch(self) -> Stretch:
+        return _stretch(self.d)
 
     def point(self, u: Array) -> Array:
         """Return the t at u."""
@@ -166,7 +181,7 @@ class Integrand(NamedTuple):
         inner = t.clip(*self.limits)
         rate = jnp.where(t == inner, 1, jnp.where(t < inner, self.rates[0], self.rates[1]))
         fall = jnp.where(rate > 0, abs(t - inner) * rate, jnp.inf)
-        height = _safe_log_density(self.d, self.stretch, inner, self.mode)
+        height = _safe_log_density(self.d, inner, self.mode)
         return (height - self.top) - fall + log_cosh(u)
 
     def integrals(self, start: Array, end: Array, factor: Any = jnp.ones_like) -> tuple[Array, ...]:
@@ -192,9 +207,8 @@ class Integrand(NamedTuple):
         falls = (rate * at > 0) & jnp.isfinite(rate)
         rate = jnp.where(falls, rate, 1)
         nodes, weights = np.polynomial.laguerre.laggauss(by_precision(u, 6, 16))
-        terms = self.log_density(u + on_new_axis(nodes, u) / rate) + on_new_axis(
-            nodes + np.log(weights), u
-        )
+        heights = self.log_density(u + on_new_axis(nodes, u) / rate)
+        terms = heights + on_new_axis(nodes + np.log(weights), u)
         falls &= terms[0] > -jnp.inf
         total = jax.nn.logsumexp(jnp.where(falls, terms, 0), 0)
         return jnp.where(falls, total - jnp.log(abs(rate)), -jnp.inf)

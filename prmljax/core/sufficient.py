@@ -109,5 +109,5 @@ def maximize_from_means(start: Any, rows: Rows, frozen: Frozen) -> Estimate:
     return estimate._replace(
         value=mask_invalid(~hidden, estimate.value),
         converged=estimate.converged & (at.rounding < _DOUBTFUL),
-        failure=jnp.where(hidden, Failure.ROUNDING, Failure.DEGENERATE),
+        failure=jnp.where(hidden, Failure.ROUNDING, estimate.failure),
     )

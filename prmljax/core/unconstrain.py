@@ -10,13 +10,24 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, keywords_of
-from prmljax.core.foreign import Flattened
 from prmljax.data.inputs import Frozen, as_floats
 from prmljax.data.pytree import Pytree
-from prmljax.kernels import broadcasting
+from prmljax.kernels import broadcasting, jit
 from prmljax.numerics.special.bijections import IDENTITY, LOGITS, SPHERE, Bijection, beyond
 
 Raw = dict[str, Array]
+
+
+class Flattened(Pytree):
+    """The arrays of one of distrax's objects, and the structure that they had when it was made.
+
+    Such an object decides which attributes are leaves by their values, so its structure changes
+    when JAX puts placeholders in. It also stores what it derives from its parameters, such as a
+    scale, its inverse and its logarithm, which an optimiser would move apart.
+    """
+
+    arrays: tuple[Array, ...]
+    structure: Any = eqx.field(static=True)
 
 
 def _refuse(_: Array) -> Array:
@@ -108,6 +119,11 @@ def free_parameters(d: Batched, held: Frozen) -> int:
     return total
 
 
+@jit(static_argnums=0)
+def to_raw(bijection: Bijection, value: Array) -> Array:
+    return bijection.to_raw(value)
+
+
 def _owned(tree: Any) -> Any:
     """Return `tree` with copies of its NumPy arrays, which may change before JAX reads them."""
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
@@ -175,7 +191,7 @@ def unconstrain(obj: Any, *, frozen: Sequence[str] = ()) -> tuple[Raw, Constrain
             raise ValueError(f"two parameters have the path {leaf.path!r}")
         if free:
             value = leaf.value - leaves[i - 1].value if free.follows else leaf.value
-            raw[leaf.path] = free.to_raw(value)
+            raw[leaf.path] = value if free is IDENTITY else to_raw(free, value)
         is_array = isinstance(leaf.value, Array | np.ndarray)
         maps.append((leaf.path, free) if free else None)
         fixed.append(leaf.value if is_array and not free else None)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from prmljax.core import tails
-from prmljax.core.density import Density, at_value, read_value
+from prmljax.core.density import Density, at_value, lacks, read_value
 from prmljax.core.distribution import Distribution
 from prmljax.core.highest_density import highest_density
 from prmljax.core.link_scale import LinkScale
@@ -46,7 +46,7 @@ class Univariate(Distribution):
 
     def _log_cdf(self, x: Array) -> Array:
         """Return ln P(X ≤ x), at values in the support."""
-        raise self._lacks("its cdf")
+        raise lacks(self, "its cdf")
 
     def _log_sf(self, x: Array) -> Array:
         """Return ln P(X > x). By default it is −inf wherever `_log_cdf` rounds to 0."""

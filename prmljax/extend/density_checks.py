@@ -5,7 +5,7 @@ The distribution `d` has no batch, or a batch with one axis.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,14 +16,7 @@ from prmljax.core.density import parts_of, value_of
 from prmljax.core.precision import in_float64
 from prmljax.data.constraints import Interval
 from prmljax.data.inputs import warn
-from prmljax.extend.integrals import (
-    Nodes,
-    Parts,
-    in_blocks,
-    over_arrays,
-    over_integers,
-    over_interval,
-)
+from prmljax.extend.integrals import Nodes, Parts, in_blocks, over_arrays, over_scalars
 from prmljax.extend.rules import Rules, demand_close
 
 DRAWS = 2**16
@@ -81,15 +74,13 @@ def check_density(rules: Rules, d: Any, draws: Parts | None) -> Nodes | None:
 
 
 def _integrate(d: Any, draws: Parts | None) -> Nodes | None:
-    first = draws and draws[0]
+    log_prob = partial(wide_log_prob, d)
     with jax.enable_x64():
         if d.event_shape == ():
             support = Interval(-math.pi, math.pi) if d._circular else d.support
-            return (over_integers if support.integer else over_interval)(
-                wide_log_prob, d, support, first
-            )
+            return over_scalars(log_prob, support, draws and draws[0])
         if draws is not None:
-            nodes = over_arrays(wide_log_prob, d, parts_of(d, d.support), draws)
+            nodes = over_arrays(log_prob, parts_of(d, d.support), draws)
             if not nodes.mass.sum() ** 2 < _LEAST_EFFECTIVE * (nodes.mass**2).sum():
                 return nodes
     warn(f"the integral of {type(d).__name__} is not checked: that needs draws of few dimensions")
@@ -111,31 +102,28 @@ def _check_draws(nodes: Nodes, draws: Parts, circular: bool) -> None:
         seen, points = (
             np.c_[x, (((x - centre) @ inverse) * (x - centre)).sum(1)] for x in (seen, points)
         )
-    for own, everywhere in zip(seen.T, points.T, strict=True):
+    for own, everywhere in zip(np.sort(seen.T), points.T, strict=True):
         # Not at the greatest draw, onto which those that round to an end of the support are moved.
-        probes = np.quantile(own, np.linspace(0.02, 0.98, 15), method="lower")
-        probes = probes[probes < own.max()] if np.ptp(own) else probes
+        probes = own[(np.linspace(0.02, 0.98, 15) * (len(own) - 1)).astype(int)]
+        probes = probes[probes < own[-1]] if own[0] < own[-1] else probes
         want, error = nodes.shares_below(everywhere, probes)
         slack = SLACK + SIGMAS * np.sqrt(error**2 + want * (1 - want).clip(0) / len(own))
-        got = np.searchsorted(np.sort(own), probes, "right") / len(own)
+        got = np.searchsorted(own, probes, "right") / len(own)
         demand_close("the draws' share below a point", got, want, 0, slack)
 
 
 def _check_frequencies(rules: Rules, d: Any, draws: np.ndarray) -> None:
     """Check arrays of counts. Values that were never drawn get Good and Turing's (1953) share."""
     values, counts = np.unique(draws, axis=0, return_counts=True)
+    chances = cache(lambda: np.exp(in_blocks(partial(wide_log_prob, d), [values.astype(float)])))
     with rules.rule(NORMALISED):
         once = (counts == 1).sum()
         slack = SLACK + SIGMAS * np.sqrt(once + 2 * (counts == 2).sum()) / DRAWS
-        total = _chances(d, values).sum() + once / DRAWS
+        total = chances().sum() + once / DRAWS
         demand_close("its sum", total, np.float64(1), atol=slack)
     with rules.rule(SAMPLER):
-        want = DRAWS * _chances(d, values)
+        want = DRAWS * chances()
         demand_close("the count of a value", counts, want, atol=SIGMAS * (np.sqrt(want) + 2))
-
-
-def _chances(d: Any, values: np.ndarray) -> np.ndarray:
-    return np.exp(in_blocks(wide_log_prob, d, [values.astype(float)]))
 
 
 def check_moments(rules: Rules, d: Any, nodes: list[Nodes | None]) -> None:

@@ -1,6 +1,7 @@
 """Check the rules that every distribution keeps."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -133,7 +134,7 @@ def _check_at_draws(rules: Rules, d: Any, draws: list[Parts]) -> None:
         )
         for member, parts, narrow in zip(members, draws, by_member(d, own, 1), strict=True):
             probes = [part[:_PROBES].astype(float) for part in parts]
-            wide = in_blocks(wide_log_prob, member, probes)
+            wide = in_blocks(partial(wide_log_prob, member), probes)
             demand_close(f"in {own.dtype} its logarithm", narrow[:_PROBES], wide, 1e-2, 1e-2)
     if any(leaf.bijection for leaf in leaves_of(d)):
         _check_batches_and_gradients(rules, d, x, draws)
@@ -158,7 +159,9 @@ def _check_batches_and_gradients(rules: Rules, d: Any, x: Any, draws: list[Parts
     if scores is None:
         return
     with rules.rule("a batch agrees with its members"):
-        together = np.asarray(batch.log_prob(x))[:_PROBES]
+        # A batch has met all the draws before, so that call compiles nothing.
+        values = x if d.batch_shape else jax.tree.map(lambda part: part[:_PROBES], x)
+        together = np.asarray(batch.log_prob(values))[:_PROBES]
         demand_close("a log density in a batch", together, mapped.T[:_PROBES], 1e-4, 1e-4)
     for own, parts in zip(scores, draws, strict=False):
         if NORMALISED not in rules.broken and np.isfinite(own).all() and _has_zero_score(d, parts):

@@ -1,6 +1,7 @@
 """Check the rules that every conjugate model keeps."""
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +12,7 @@ from prmljax.conjugate.model import ConjugateModel, is_improper
 from prmljax.core.batched import astype, dtype_of
 from prmljax.core.precision import in_float64
 from prmljax.data.inputs import Numbers, as_array
-from prmljax.extend.integrals import over_integers, over_interval
+from prmljax.extend.integrals import Parts, over_scalars
 from prmljax.extend.rules import Rules, demand, demand_close, demand_saved
 from prmljax.kernels import jit
 from prmljax.streaming.stream import stream
@@ -184,8 +185,7 @@ def _check_expectation(trial: _Trial, whole: Any, informed: Any) -> None:
 
 
 @jit
-def _row_evidence(subject: tuple, parts: list[Array]) -> Array:
-    model, others = subject
+def _row_evidence(model: Any, others: dict, parts: Parts) -> Array:
     return jax.vmap(lambda x: model.observe(x, **others).log_evidence())(parts[0])
 
 
@@ -193,9 +193,8 @@ def _check_normalised(model: ConjugateModel, row: dict, seen: np.ndarray) -> Non
     """Integrate the evidence of one scalar row over its support, in float64."""
     support: Any = model._schema.columns[0][1]
     if not support.ndim:
-        over = over_integers if support.integer else over_interval
         others = {k: np.float64(v) for k, v in row.items() if k != "x"}
         with in_float64(model):
-            subject = astype(model, np.dtype(float)), others
-            total = over(_row_evidence, subject, support, seen.astype(float)).mass.sum()
+            log_evidence = partial(_row_evidence, astype(model, np.dtype(float)), others)
+            total = over_scalars(log_evidence, support, seen.astype(float)).mass.sum()
         demand_close("over one row, its integral", total, np.float64(1), atol=1e-3)

@@ -235,10 +235,12 @@ def test_maximum_likelihood_finds_the_base_and_holds_the_ends():
 
 @pytest.mark.logic
 def test_an_absent_end_stays_absent_in_a_file(tmp_path):
-    d = pj.Truncated(pj.Gamma([2, 3], 1), high=4)
+    d = pj.Truncated(pj.Exponential([2, 3]), high=4)
     pj.save(tmp_path / "cut", d)
     chex.assert_trees_all_equal(pj.load(tmp_path / "cut"), d)
-    np.testing.assert_array_equal([d.low, d.quantile(0)], [[-INF] * 2, [0, 0]])
+    np.testing.assert_array_equal(d.low, -INF)
+    levels, exact = np.array([[0], [0.3]]), stats.truncexpon([8, 12], 0, [1 / 2, 1 / 3])
+    np.testing.assert_allclose(d.quantile(levels), exact.ppf(levels), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -264,6 +266,6 @@ def test_bad_input(make, error, message):
 
 @pytest.mark.logic
 def test_the_entropy_holds_what_lies_nearer_to_a_pole_than_floats_go():
-    shapes = np.array([0.02, 0.05, 0.1, 0.2, 0.5])
-    d = pj.Truncated(pj.Gamma(shapes, 1.0), -INF, 1e3)
-    np.testing.assert_allclose(d.entropy(), stats.gamma(shapes).entropy(), 2e-4, 2e-5)
+    for shapes in [0.02, 0.05, 0.1], [0.2, 0.3, 0.5]:  # in the shapes of the Gamma's `BASES`
+        d = pj.Truncated(pj.Gamma(shapes, 1.0), np.full(3, -INF), 1e3)
+        np.testing.assert_allclose(d.entropy(), stats.gamma(shapes).entropy(), 2e-4, 2e-5)

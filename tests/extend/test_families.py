@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.special import gammaln
 from scipy import optimize, stats
 
 import prmljax as pj
@@ -117,26 +118,67 @@ class SkewLogistic(Gumbel):
         return jnp.log(self.shape / self.scale) - z - (self.shape + 1) * jax.nn.softplus(-z)
 
 
+class Unscaled(SkewLogistic):
+    """With a support that is a property, its fit starts at the origin, whatever the data."""
+
+    support = property(lambda _: pj.constraints.real)
+
+
+def shortfalls(family, scales, shapes):
+    """Fit skew logistics of each scale and shape, near 0 and far from it."""
+    scale, shift = (x.ravel() for x in np.meshgrid(scales, [0, 3, 30]))
+    draws = [stats.genlogistic(c).rvs(200, random_state=0) for c in shapes]
+    x = np.hstack([scale * (shift + z[:, None]) for z in draws])
+    d = jax.device_get(family.fit(x.astype("f4")))
+    found = stats.genlogistic(d.shape, d.loc, d.scale).logpdf(x).sum(0).reshape(len(shapes), -1)
+    best = [
+        max(-stats.genlogistic.nnlf(stats.genlogistic.fit(z, c), z) for c in (0.3, 1, 3))
+        for z in draws
+    ]
+    return np.c_[best] - (found + 200 * np.log(scale))
+
+
+def test_a_fit_finds_which_parameters_are_the_location_and_the_scale():
+    np.testing.assert_allclose(
+        shortfalls(SkewLogistic, 10.0 ** np.r_[-8, -3:5, 8], [0.3, 1.5, 4]), 0, atol=1e-3
+    )
+
+
 def test_a_shape_does_not_run_off_to_a_limit_from_a_distant_start():
     """As its shape grows, it becomes a Gumbel, and the likelihood no longer depends on that.
 
     From a scale that is a thousand times too small, the search may instead fail, and say so.
     """
-    scale = np.repeat(10.0 ** np.arange(-3, 4), 3)
-    loc = scale * np.tile([0, 3, 30], 7)
-    z = stats.genlogistic(1.5).rvs(200, random_state=0)
-    x = loc + scale * z[:, None]
     with warnings.catch_warnings(record=True, action="always") as warned:
-        d = jax.device_get(SkewLogistic.fit(x.astype("f4")))
-    found = stats.genlogistic(d.shape, d.loc, d.scale).logpdf(x).sum(0) + 200 * np.log(scale)
-    best = max(-stats.genlogistic.nnlf(stats.genlogistic.fit(z, c), z) for c in (0.3, 1, 3))
-    failed = np.isnan(found) & (scale == 1000)
-    assert failed.any() == bool(warned)
-    np.testing.assert_allclose(found[~failed], best, atol=1e-3)
+        short = shortfalls(Unscaled, 10.0 ** np.arange(-3, 4), [1.5]).reshape(3, 7)
+    failed = np.isnan(short) & (np.arange(7) == 6)
+    assert ["needs a nearer start" in str(x.message) for x in warned] == [True] * int(failed.any())
+    np.testing.assert_allclose(short[~failed], 0, atol=1e-3)
 
 
-def test_initial_starts_a_fit_where_the_origin_cannot():
-    x = stats.gumbel_r([-1e4, 50], 3).rvs((500, 2), random_state=0).astype("f4")
+class PoweredGumbel(pj.Distribution):
+    """Its `spread` is the scale to the power `way` − 2."""
+
+    loc: jax.Array = extend.parameter(pj.constraints.real)
+    spread: jax.Array = extend.parameter(pj.constraints.positive)
+    way: jax.Array = extend.parameter(pj.constraints.count)
+    support = pj.constraints.real
+
+    def _log_prob(self, x):
+        log_scale = jnp.log(self.spread) / (self.way - 2)
+        z = (x - self.loc) * jnp.exp(-log_scale)
+        return -z - jnp.exp(-z) - log_scale
+
+
+def test_a_precision_a_rate_and_a_variance_start_from_the_data_too():
+    x = stats.gumbel_r(-2e5, 1e4).rvs(500, random_state=0)
+    d, (loc, scale) = PoweredGumbel.fit(np.c_[x, x, x], way=[0, 1, 4]), stats.gumbel_r.fit(x)
+    np.testing.assert_allclose([d.loc, d.spread], [[loc] * 3, scale ** np.r_[-2, -1, 2]], 1e-4)
+
+
+def test_initial_starts_a_fit_where_the_default_cannot():
+    x = stats.gumbel_r(50, 3).rvs((500, 2), random_state=0).astype("f4")
+    x[0, 0] = -1e4
     with pytest.warns(UserWarning, match=r"first \[0\]: the likelihood is 0 where .* `_initial`"):
         assert np.isnan(Gumbel.fit(x).loc).tolist() == [True, False]
     d, want = GuidedGumbel.fit(x), [stats.gumbel_r.fit(column.astype(float)) for column in x.T]
@@ -383,6 +425,10 @@ class FaultyGumbel(Gumbel):
         return self.loc - self.scale * jnp.log(height)
 
 
+def log_beta(a):
+    return gammaln(a).sum(-1) - gammaln(a.sum(-1))
+
+
 @functools.cache
 def faulty(base):
     class Faulty(base):
@@ -392,7 +438,12 @@ def faulty(base):
             return self.concentration[..., 0] < self.concentration[..., -1]
 
         def _log_prob(self, x):
-            return super()._log_prob(x) + jnp.where(self._rises(), jnp.log(1.05), 0)
+            a = self.concentration
+            if base is pj.Dirichlet:
+                value = ((a - 1) * jnp.log(x)).sum(-1)
+            else:
+                value = gammaln(x.sum(-1) + 1) - gammaln(x + 1).sum(-1) + log_beta(a + x)
+            return value - log_beta(a) + jnp.where(self._rises(), jnp.log(1.05), 0)
 
         def _sample(self, key):
             leaning = self.concentration.at[..., 0].multiply(jnp.where(self._rises(), 1, 1.1))
@@ -403,7 +454,7 @@ def faulty(base):
 
 class LightPoisson(pj.Poisson):
     def _log_prob(self, x):
-        return super()._log_prob(x) + jnp.log(0.99)
+        return x * jnp.log(self.rate) - self.rate - gammaln(x + 1) + jnp.log(0.99)
 
 
 class FastMaxwell(Maxwell):

@@ -13,9 +13,9 @@ from jax import Array
 
 from prmljax.core.batched import Batched, astype, each_member, parameter
 from prmljax.core.registry import register
+from prmljax.core.tails import within
 from prmljax.data.constraints import Interval, real
 from prmljax.data.inputs import Numbers, Shape, as_floats, common_shape
-from prmljax.distributions.wrappers.ends import within
 from prmljax.kernels import jit
 from prmljax.numerics.elementary import divide, log, log1mexp, mask_invalid, sigmoid, softplus
 from prmljax.numerics.special import links

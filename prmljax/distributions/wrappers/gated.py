@@ -10,13 +10,9 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from prmljax.core.batched import astype, dtype_of, guarded, parameter
-from prmljax.core.estimation import at_limit
-from prmljax.core.exponential_family import ExponentialFamily
-from prmljax.core.registry import holds_user_code
 from prmljax.core.tails import count_quantile
 from prmljax.core.univariate import Univariate
 from prmljax.data.constraints import Interval, count, extended_real, unit_interval
@@ -24,16 +20,11 @@ from prmljax.data.inputs import Numbers, Shape, as_floats, common_shape, exactly
 from prmljax.data.pytree import assemble, replace
 from prmljax.distributions.discrete.bernoulli import Bernoulli
 from prmljax.distributions.discrete.counting import Counting
+from prmljax.distributions.wrappers.gated_fit import LIMITS, fit_gated
 from prmljax.kernels import device_array, if_concrete
 from prmljax.numerics.elementary import LARGEST_EXPONENT, mask_invalid, softplus
 from prmljax.numerics.special.bijections import Bijection, between
 from prmljax.numerics.special.tails import Tails
-
-LIMITS = (
-    "every row is 0, so the rows say nothing about the size of a positive value",
-    at_limit("the positive counts fit best when the base has all its mass at 0"),
-)
-"""The warnings of a fit, which follow the base's own."""
 
 
 class _WithAtom(Interval):
@@ -54,6 +45,8 @@ class Gated(Univariate):
         "_gate_logits": ("gate",),
     }
     _reparameterized = False
+    _estimate_parts: ClassVar[Any]
+    """The method, from `gated_fit`, that estimates the base and the gate."""
 
     def _store_parts(self, base: Any, gate: Numbers, gate_logits: Numbers) -> None:
         """Check, broadcast and set the constructor's arguments."""
@@ -163,15 +156,37 @@ class Gated(Univariate):
         points = jnp.stack([0 * own, 0 * own + 1, own, 0 * own + self.support.high])
         return jnp.take_along_axis(points, self.log_prob(points).argmax(0, keepdims=True), 0)[0]
 
+    @classmethod
+    def fit(  # type: ignore[override]
+        cls,
+        x: Numbers,
+        *,
+        family: Any,
+        weights: Numbers = None,
+        groups: Numbers = None,
+        num_groups: int | None = None,
+        missing: str = "raise",
+        **fixed: Numbers,
+    ) -> Self:
+        """The distribution of greatest likelihood, differentiable in the weights and in amounts.
 
-def log_chance_of_zero(base: Any) -> Array:
-    """Return ln P(0) under a distribution of counts, with the digits of 1 − P(0) if that is tiny.
+        With only zeros the gate is 1 and the base is arbitrary, and there is a warning.
 
-    The density of a mixture or a beta-binomial rounds those away, but its tail does not. A user's
-    family may have no tail.
-    """
-    is_exact = isinstance(base, ExponentialFamily) or holds_user_code(base)
-    return (base.log_prob if is_exact else base.log_cdf)(np.zeros((), dtype_of(base)))
+        Args:
+            x: `(N, *batch)`, or with `groups` a long column.
+            family: The class of the base, such as `pj.NegativeBinomial`.
+            weights: As for any `fit`.
+            groups: As for any `fit`.
+            num_groups: As for any `fit`.
+            missing: As for any `fit`.
+            **fixed: Parameters to hold: `gate`, `gate_logits` or the family's. A `total_count` is
+                one number.
+
+        Returns:
+            A distribution of this class, with a member for each group or column.
+        """
+        options = {"groups": groups, "num_groups": num_groups, "missing": missing}
+        return fit_gated(cls, x, family, fixed, weights=weights, **options)
 
 
 @if_concrete

@@ -13,31 +13,39 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
 from prmljax.core.estimation import (
     Estimate,
+    at_limit,
     has_fit,
     schema_of,
     table_for,
     template_for,
     with_frozen,
 )
+from prmljax.core.exponential_family import ExponentialFamily
 from prmljax.core.fit import fit_table
+from prmljax.core.registry import holds_user_code
 from prmljax.data.averages import means
 from prmljax.data.constraints import Interval, count, nonnegative
 from prmljax.data.inputs import Frozen, Numbers, as_array
 from prmljax.data.pytree import replace
 from prmljax.data.rows import Rows, Schema
-from prmljax.distributions.wrappers.gated import log_chance_of_zero
 from prmljax.kernels import jit
 from prmljax.numerics.elementary import epsilon, log, log1mexp, log_ratio, softplus, tree_where
 from prmljax.numerics.reductions.sharding import Split
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import secant, with_slope
 
-_ONLY_ZEROS, _BASE_AT_ZERO = 1, 2  # the entries of `gated.LIMITS`
+LIMITS = (
+    "every row is 0, so the rows say nothing about the size of a positive value",
+    at_limit("the positive counts fit best when the base has all its mass at 0"),
+)
+"""The warnings of a fit, which follow the base's own."""
+_ONLY_ZEROS, _BASE_AT_ZERO = 1, 2
 
 
 class Sample(NamedTuple):
@@ -82,6 +90,16 @@ def _fit_base(base: Any, rows: Rows, held: Frozen) -> Estimate:
     found = base._estimate(rows, held)
     flags = (jnp.broadcast_to(flag, found.weight.shape) for flag in found[2:])
     return Estimate(with_frozen(base, held, found.value), found.weight, *flags)
+
+
+def log_chance_of_zero(base: Any) -> Array:
+    """Return ln P(0) under a distribution of counts, with the digits of 1 − P(0) if that is tiny.
+
+    The density of a mixture or a beta-binomial rounds those away, but its tail does not. A user's
+    family may have no tail.
+    """
+    is_exact = isinstance(base, ExponentialFamily) or holds_user_code(base)
+    return (base.log_prob if is_exact else base.log_cdf)(np.zeros((), dtype_of(base)))
 
 
 def _log_zero(base: Any) -> Array:
@@ -150,7 +168,7 @@ def _combined(d: Any, sample: Sample, base: Estimate, logits: Array, limit: Arra
         sample.weight + 0 * jnp.where(some, base.weight, 0),
         base.converged,
         jnp.where(limit > 0, limit + len(d.base._limits), base.limit),
-        base.lost & some,
+        base.failure,
     )
 
 
@@ -213,11 +231,10 @@ def _base_for_gate(d: Any, sample: Sample, top: Array, held: Frozen) -> Estimate
 class _Estimator:
     """An estimator as `fit_table` calls it. Unlike partial functions, equal ones share a kernel."""
 
-    estimate: Callable[[Any, Sample, Frozen, Frozen], Estimate]
     held: Frozen
 
     def __call__(self, d: Any, rows: Rows, frozen: Frozen) -> Estimate:
-        return self.estimate(d, Sample.of(rows), frozen, self.held)
+        return d._estimate_parts(Sample.of(rows), frozen, self.held)
 
 
 @cache
@@ -231,9 +248,7 @@ def _with_zero(schema: Schema) -> Schema:
     return schema._replace(columns=((name, rule), *others))
 
 
-def fit_gated(
-    cls: Any, estimate: Callable, x: Numbers, family: Any, fixed: dict[str, Numbers], **options: Any
-) -> Any:
+def fit_gated(cls: Any, x: Numbers, family: Any, fixed: dict[str, Numbers], **options: Any) -> Any:
     """Return the fit of `cls` with a base of this family. `options` say how to read the rows."""
     if not has_fit(family):
         raise TypeError(
@@ -249,4 +264,4 @@ def fit_gated(
         raise ValueError(f"{cls.__name__}.fit needs total_count to be one number")
     table = table_for(template, (x, *totals), schema, **options)
     frozen = frozenset(("_gate", "_gate_logits") if given else ())
-    return fit_table(template, table, frozen, _Estimator(estimate, held))
+    return fit_table(template, table, frozen, _Estimator(held))

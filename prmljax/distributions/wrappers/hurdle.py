@@ -1,7 +1,7 @@
 """Values whose zeros have a chance of their own."""
 
 import math
-from typing import Any, Self, final
+from typing import Any, final
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +11,8 @@ from prmljax.core.batched import dtype_of
 from prmljax.core.registry import holds_user_code, register
 from prmljax.core.tails import tails_anywhere
 from prmljax.data.inputs import Numbers, Shape, require
-from prmljax.distributions.wrappers.gated import Gated, log_chance_of_zero
-from prmljax.distributions.wrappers.gated_fit import estimate_hurdle, fit_gated
+from prmljax.distributions.wrappers.gated import Gated
+from prmljax.distributions.wrappers.gated_fit import estimate_hurdle, log_chance_of_zero
 from prmljax.kernels import elementwise, if_concrete
 from prmljax.numerics.elementary import by_precision, divide, epsilon, log1mexp, share, trailing
 from prmljax.numerics.random.samplers import exponential_draw
@@ -27,6 +27,9 @@ class Hurdle(Gated):
     P(0) = g, and p(x) = (1 − g) q(x) / (1 − Q) for x > 0, where `base` has the density q and the
     chance Q of a 0. With a continuous base, as for revenue, Q is 0 and `log_prob(0)` is ln g.
 
+    `fit` takes the share of zeros for the gate, and fits the base to the other rows. Counts with no
+    zeros give the fit of the family truncated at 0.
+
     Args:
         base: A distribution of counts, or of positive amounts, such as a `LogNormal`.
         gate: The chance g of a 0. It broadcasts against the batch of `base`.
@@ -36,6 +39,8 @@ class Hurdle(Gated):
     >>> round(float(d.gate), 3), round(float(d.base.mean), 3)
     (0.625, 25.0)
     """
+
+    _estimate_parts = estimate_hurdle
 
     def __init__(self, base: Any, gate: Numbers = None, *, gate_logits: Numbers = None) -> None:
         self._store_parts(base, gate, gate_logits)
@@ -97,40 +102,6 @@ class Hurdle(Gated):
         summed = (steps * terms).sum(0) - terms.sum(0) ** 2
         is_complete = (variance < 0.1) & (abs(summed - variance) < 32 * epsilon(mean))
         return mean, jnp.where(is_complete, summed, variance)
-
-    @classmethod
-    def fit(  # type: ignore[override]
-        cls,
-        x: Numbers,
-        *,
-        family: Any,
-        weights: Numbers = None,
-        groups: Numbers = None,
-        num_groups: int | None = None,
-        missing: str = "raise",
-        **fixed: Numbers,
-    ) -> Self:
-        """The distribution of greatest likelihood, differentiable in the data and the weights.
-
-        The gate is the share of zeros, and the base fits the other rows. Counts with no zeros give
-        the fit of the family truncated at 0. With only zeros the base is arbitrary, and there is a
-        warning.
-
-        Args:
-            x: `(N, *batch)`, or with `groups` a long column.
-            family: The class of the base, such as `pj.NegativeBinomial` or `pj.LogNormal`.
-            weights: As for any `fit`.
-            groups: As for any `fit`.
-            num_groups: As for any `fit`.
-            missing: As for any `fit`.
-            **fixed: Parameters to hold: `gate`, `gate_logits` or the family's. A `total_count` is
-                one number.
-
-        Returns:
-            A `Hurdle`, with a member for each group or column.
-        """
-        options = {"groups": groups, "num_groups": num_groups, "missing": missing}
-        return fit_gated(cls, estimate_hurdle, x, family, fixed, weights=weights, **options)
 
 
 def _size_of_counts(base: Any) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import guarded
-from prmljax.core.density import parts_of, value_of, with_edges
+from prmljax.core.density import lacks, parts_of, value_of, with_edges
 from prmljax.core.distribution import Distribution
 from prmljax.core.divergence import closed_form, has_own_formula, kl_divergence, register_kl
 from prmljax.core.registry import register
@@ -127,7 +127,7 @@ class Independent(Distribution):
     def covariance(self) -> Array:
         """The diagonal matrix, for a vector of scalars."""
         if self.ndims != 1 or self.base.event_shape != ():
-            raise self._lacks("the covariance of anything but a vector of scalars")
+            raise lacks(self, "the covariance of anything but a vector of scalars")
         return jnp.where(jnp.eye(self.event_shape[0], dtype=bool), self.variance[..., None], 0)
 
     @property

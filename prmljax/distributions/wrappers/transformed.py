@@ -10,19 +10,18 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import astype, dtype_of, each_member, guarded
-from prmljax.core.density import require_same
+from prmljax.core.density import lacks, require_same
 from prmljax.core.distribution import Distribution
 from prmljax.core.divergence import by_quadrature, kl_divergence, register_kl
 from prmljax.core.link_scale import KnownLinkScale, LinkScale
 from prmljax.core.registry import check_parts, register
-from prmljax.core.tails import spread_quantiles, tails_anywhere
+from prmljax.core.tails import spread_quantiles, tails_anywhere, within
 from prmljax.core.univariate import Univariate
 from prmljax.data.constraints import Each, Interval, finite_arrays
 from prmljax.data.inputs import Shape, common_shape
 from prmljax.data.pytree import replace
 from prmljax.distributions.wrappers import foreign_bijector
 from prmljax.distributions.wrappers.bijectors import Affine, Bijector, with_dtype
-from prmljax.distributions.wrappers.ends import within
 from prmljax.kernels import if_concrete, jit
 from prmljax.numerics.elementary import mask_invalid, nan_unless
 from prmljax.numerics.linalg.matrices import outer
@@ -137,7 +136,8 @@ class Transformed(Univariate):
 
     def _valid(self) -> Array:
         if self._foreign:
-            known = (~jnp.isnan(x).any() for x in _floats(self._bijector))
+            floats = filter(eqx.is_inexact_array, jax.tree.leaves(self._bijector))
+            known = (~jnp.isnan(x).any() for x in floats)
             return functools.reduce(jnp.logical_and, known, self.base._valid())
         ok = self._bijector._valid()
         return self.base._valid() & (ok.all(self._axes) if ok.ndim else ok)
@@ -192,13 +192,9 @@ class Transformed(Univariate):
         return functools.reduce(jnp.logical_xor, signs, jnp.array(False))
 
     def _tails(self, x: Array) -> Tails:
-        falls, (point, log_det), image = (
-            self._is_decreasing(),
-            self._inverse_in_range(x),
-            self._image,
-        )
-        tails = tails_anywhere(self.base.support, self.base._tails, point)
-        tails = tails._replace(is_lower=tails.is_lower ^ falls)
+        falls, image = self._is_decreasing(), self._image
+        point, log_det = self._inverse_in_range(x)
+        tails = tails_anywhere(self.base.support, self.base._tails, point).flipped(falls)
         tails = tails.fixed(x <= image.low, x >= image.high)
         return tails._replace(log_hazard=self.base._log_prob(point) + log_det - tails.log_near)
 
@@ -233,7 +229,7 @@ class Transformed(Univariate):
     def _slope(self, what: str) -> Array:
         """Return dy/dx. If that is not constant, raise that there is no formula for `what`."""
         if not self._is_affine:
-            raise self._lacks(f"{what}, unless its bijector is affine")
+            raise lacks(self, f"{what}, unless its bijector is affine")
         return functools.reduce(jnp.multiply, (f.scale for f in self._bijector._steps()))
 
     @property
@@ -294,10 +290,6 @@ def _check_kinds(base: Any, bijector: Any) -> None:
 def _entries(support: Any) -> Any:
     """Return the set that each entry of a value lies in."""
     return _entries(support.base) if isinstance(support, Each) else support
-
-
-def _floats(tree: Any) -> list[Array]:
-    return [x for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
 
 
 @if_concrete

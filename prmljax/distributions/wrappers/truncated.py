@@ -9,24 +9,29 @@ import numpy as np
 from jax import Array, lax
 
 from prmljax.core.batched import astype, dtype_of, guarded, parameter
+from prmljax.core.density import lacks
 from prmljax.core.registry import register
-from prmljax.core.tails import spread_quantiles
+from prmljax.core.tails import spread_quantiles, within
 from prmljax.core.univariate import Univariate, is_continuous_on_line
 from prmljax.data.constraints import Interval, extended_real
 from prmljax.data.inputs import Numbers, Shape, as_floats, check, common_shape, require
 from prmljax.data.pytree import replace
 from prmljax.distributions.continuous.exponential import Exponential
 from prmljax.distributions.continuous.normal import Normal
-from prmljax.distributions.wrappers.ends import within
-from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, by_difference, mass_between
-from prmljax.distributions.wrappers.truncated_moments import Moments, levels, moments
+from prmljax.distributions.wrappers.truncated_mass import (
+    Cut,
+    Mass,
+    by_difference,
+    by_integral,
+    mass_between,
+)
+from prmljax.distributions.wrappers.truncated_moments import Moments, moments
 from prmljax.distributions.wrappers.truncated_quantiles import (
-    is_far,
-    quantile_by_base,
+    Ends,
     truncated_quantile,
     truncated_tails,
 )
-from prmljax.kernels import broadcasting, device_array, elementwise, if_concrete, jit
+from prmljax.kernels import device_array, elementwise, if_concrete, jit
 from prmljax.numerics.elementary import any_in_batch, mask_invalid
 from prmljax.numerics.random.rejection import open_uniform
 from prmljax.numerics.special.tails import Tails
@@ -122,22 +127,29 @@ class Truncated(Univariate):
         like = jnp.zeros((*shape, *self.batch_shape, 2), dtype_of(self))
         u, coin = jnp.unstack(open_uniform(key, like), axis=-1)
         p, q = jnp.where(coin < 0.5, u / 2, 1 - u / 2), jnp.where(coin < 0.5, 1 - u / 2, u / 2)
-        return truncated_quantile(self, *_ends_and_mass(self), p, q, near_ends=False)
+        return truncated_quantile(self.base, *_ends_and_mass(self), p, q, near_ends=False)
 
     def _log_prob(self, x: Array) -> Array:
-        rough, wanted, _ = by_difference(self.base, *_cuts(self))
-        plain = self.base.log_prob(x) - jnp.where(wanted, 0, rough.rest)
-        # The branch takes the parameters alone, so that a gradient stores nothing for it.
-        integrated = lax.cond(
-            any_in_batch(wanted), _log_prob_by_integral, lambda *_: jnp.zeros_like(plain), self, x
+        rough, width, loss = by_difference(self.base, *_cuts(self))
+        # The branch uses the difference only as a check, so that a gradient stores nothing for it.
+        check = rough._replace(rest=lax.stop_gradient(rough.rest))
+
+        def integrated() -> tuple[Array, Array]:
+            mass = by_integral(self.base, check, width, loss)[0]
+            return mass.relative(self.base, x) - mass.rest, mass.local
+
+        own = self.base.log_prob(x)
+        skipped = jnp.zeros_like(own), rough.local
+        value, local = lax.cond(
+            any_in_batch(width > 0), jax.checkpoint(integrated), lambda: skipped
         )
-        return jnp.where(wanted, integrated, plain)
+        return jnp.where(local, value, own - jnp.where(local, 0, rough.rest))
 
     def _tails(self, x: Array) -> Tails:
-        return truncated_tails(self, *_ends_and_mass(self), x)
+        return truncated_tails(self.base, *_ends_and_mass(self), x)
 
     def _inverse_tails(self, p: Array, q: Array) -> Array:
-        return truncated_quantile(self, *_ends_and_mass(self), p, q, near_ends=True)
+        return truncated_quantile(self.base, *_ends_and_mass(self), p, q, near_ends=True)
 
     def _landmarks(self, like: Array) -> Array | None:
         if (own := self.base._landmarks(like)) is None:
@@ -150,10 +162,7 @@ class Truncated(Univariate):
 
     @guarded
     def _moments(self) -> Moments:
-        ends, whole = _ends_and_mass(self)
-        base, fixed, mass = lax.stop_gradient((self.base, ends, whole))
-        cuts = lax.map(lambda at: quantile_by_base(base, fixed, mass, *at)[0], levels(mass.rest))
-        return moments(self.base, ends, whole, cuts, is_far(mass))
+        return moments(self.base, _cuts(self))
 
     @property
     def mean(self) -> Array:
@@ -174,7 +183,7 @@ class Truncated(Univariate):
         """The most probable value, if the base has one peak at most."""
         ends = _ends(self)
         if self.base._landmarks(ends[0]) is not None:
-            raise self._lacks(f"the mode of a {type(self.base).__name__}")
+            raise lacks(self, f"the mode of a {type(self.base).__name__}")
         points = jnp.concatenate([self.base.mode.clip(*ends)[None], ends])
         heights = jnp.nan_to_num(self.base.log_prob(points), nan=-jnp.inf)
         return jnp.take_along_axis(points, heights.argmax(0, keepdims=True), 0)[0]
@@ -216,7 +225,7 @@ def _ends(d: Truncated) -> Array:
 
 
 @jit
-def _cuts(d: Truncated) -> tuple[Cut, Cut]:
+def _cuts(d: Truncated) -> Ends:
     """Return the base's tails at both ends. Those at an absent end need no work."""
     ends = _ends(d)
     none, all_ = jnp.full_like(ends[0], -jnp.inf), jnp.zeros_like(ends[0])
@@ -228,14 +237,6 @@ def _cuts(d: Truncated) -> tuple[Cut, Cut]:
     return Cut(*(x[0] for x in both)), Cut(*(x[1] for x in both))
 
 
-@jit
-def _ends_and_mass(d: Truncated) -> tuple[tuple[Cut, Cut], Mass]:
+def _ends_and_mass(d: Truncated) -> tuple[Ends, Mass]:
     ends = _cuts(d)
     return ends, mass_between(d.base, *ends)
-
-
-@jax.checkpoint
-@broadcasting
-def _log_prob_by_integral(d: Truncated, x: Array) -> Array:
-    mass = _ends_and_mass(d)[1]
-    return mass.relative(d.base, x) - mass.rest

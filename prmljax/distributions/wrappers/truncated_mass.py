@@ -16,8 +16,15 @@ from jax import Array, lax
 
 from prmljax.core.tails import tails_anywhere
 from prmljax.core.univariate import Univariate
-from prmljax.kernels import broadcasting, jit
-from prmljax.numerics.elementary import any_in_batch, by_precision, epsilon, log1mexp, trailing
+from prmljax.kernels import jit
+from prmljax.numerics.elementary import (
+    any_in_batch,
+    by_precision,
+    computed_once,
+    epsilon,
+    log1mexp,
+    trailing,
+)
 from prmljax.numerics.solvers.quadrature import legendre
 from prmljax.numerics.solvers.roots import with_slope
 
@@ -34,7 +41,15 @@ class Cut(NamedTuple):
     @staticmethod
     def at(base: Any, x: Array) -> "Cut":
         tails = tails_anywhere(base.support, base._tails, x)
-        return Cut(*jnp.broadcast_arrays(x, tails.log_cdf(), tails.flipped().log_cdf()))
+        tails = tails._replace(log_near=computed_once(tails.log_near))
+        return Cut(
+            *jnp.broadcast_arrays(x, *computed_once((tails.log_cdf(), tails.flipped().log_cdf())))
+        )
+
+
+def stacked(first: Cut, second: Cut) -> Cut:
+    """Return two cuts as one, on a new first axis."""
+    return jax.tree.map(lambda *parts: jnp.stack(jnp.broadcast_arrays(*parts)), first, second)
 
 
 class Mass(NamedTuple):
@@ -58,11 +73,6 @@ class Mass(NamedTuple):
         """Return the base's log density at `x`, less `level`."""
         offset = jnp.where(self.local & jnp.isfinite(x), x - self.anchor, 0)
         return _change(base, self, offset, base.log_prob(x))
-
-    def profile(self, base: Any) -> "Profile":
-        """Return the integrals of the `relative` density over `reach`."""
-        count = by_precision(self.reach, 24, 48)
-        return profile(lambda u: _change(base, self, u * self.reach), count, self.reach)
 
 
 class Profile(NamedTuple):
@@ -112,11 +122,12 @@ def _change(base: Any, mass: Mass, offset: Array, log_prob: Array | None = None)
     return jnp.where(mass.local & agrees, smooth, direct)
 
 
+@jit
 def mass_between(base: Any, start: Cut, end: Cut) -> Mass:
     """Return the base's mass between two points."""
-    rough, wanted, loss = by_difference(base, start, end)
-    operands = base, rough, jnp.where(wanted, end.x - start.x, 0), loss
-    return lax.cond(any_in_batch(wanted), _integrated, _not_integrated, *operands)
+    rough, width, loss = by_difference(base, start, end)
+    refine = jax.checkpoint(lambda: by_integral(base, rough, width, loss)[0])
+    return lax.cond(any_in_batch(width > 0), refine, lambda: rough)
 
 
 def nearer_tails(start: Cut, end: Cut) -> tuple[Array, Array, Array]:
@@ -127,7 +138,10 @@ def nearer_tails(start: Cut, end: Cut) -> tuple[Array, Array, Array]:
 
 
 def by_difference(base: Any, start: Cut, end: Cut) -> tuple[Mass, Array, Array]:
-    """Return the mass as a difference of tails, where that is imprecise, and its error in ε."""
+    """Return the mass as a difference of tails, the width to integrate, and the error in ε.
+
+    That width is 0 where the difference is precise enough.
+    """
     upper, tail, beyond = nearer_tails(start, end)
     some = beyond < tail
     share = jnp.where(some, log1mexp(jnp.where(some, beyond - tail, -1)), -jnp.inf)
@@ -139,17 +153,15 @@ def by_difference(base: Any, start: Cut, end: Cut) -> tuple[Mass, Array, Array]:
     anchor = jnp.where(wanted, jnp.where(upper, start.x, end.x), base.support._inner_point(tail))
     zero = jnp.zeros_like(tail)
     rough = Mass(tail + share, zero, jnp.zeros_like(wanted), anchor, zero, zero, upper)
-    return rough, wanted, lax.stop_gradient(loss)
+    return rough, jnp.where(wanted, end.x - start.x, 0), lax.stop_gradient(loss)
 
 
-def _not_integrated(base: Any, rough: Mass, width: Array, loss: Array) -> Mass:
-    return rough
+@jit
+def by_integral(base: Any, rough: Mass, width: Array, loss: Array) -> tuple[Mass, Profile]:
+    """Return the mass by quadrature where that agrees with `rough`, and otherwise `rough`.
 
-
-@jax.checkpoint
-@broadcasting
-def _integrated(base: Any, rough: Mass, width: Array, loss: Array) -> Mass:
-    """Return the mass by quadrature where that agrees with `rough`, and otherwise `rough`."""
+    The profile is that of the `relative` density over `reach`, and holds where the mass is `local`.
+    """
     level, score = with_slope(base._log_prob, rough.anchor)
     score, depth = lax.stop_gradient(score), by_precision(width, 24, 46)
     decay = jnp.where(rough.upper, -score, score)
@@ -157,14 +169,10 @@ def _integrated(base: Any, rough: Mass, width: Array, loss: Array) -> Mass:
     length = jnp.where(dies, depth / decay, jnp.where(jnp.isinf(width), 0, width))
     reach = jnp.where(rough.upper, length, -length)
     trial = rough._replace(level=level, local=length > 0, reach=reach, score=score)
-    found = trial.profile(base)
+    found = profile(lambda u: _change(base, trial, u * reach), by_precision(reach, 24, 48), reach)
     rest = jnp.log(jnp.where(length > 0, length, 1)) + jnp.log(found.total)
     noise = loss + abs(level) + abs(rough.anchor) * jnp.exp(-rest)
     differs = abs(level + rest - rough.rest) > _ROUNDINGS * epsilon(rest) * noise
     local = (length > 0) & jnp.isfinite(rest) & ~differs & ~(dies & (found.last > -0.6 * depth))
-    return trial._replace(
-        rest=jnp.where(local, rest, rough.rest),
-        level=jnp.where(local, level, 0),
-        local=local,
-        reach=jnp.where(local, reach, 0),
-    )
+    rest, level = jnp.where(local, rest, rough.rest), jnp.where(local, level, 0)
+    return trial._replace(rest=rest, level=level, local=local), found

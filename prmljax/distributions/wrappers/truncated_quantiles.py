@@ -1,19 +1,18 @@
 """The tails and the quantiles of a truncated distribution.
 
-Throughout, `d` is a `Truncated`, `ends` holds the base's tails at its two ends, and `whole` is the
-base's mass between them.
+Throughout, `ends` holds the base's tails at the two ends, and `whole` is its mass between them.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.tails import tail_residual
-from prmljax.distributions.wrappers.ends import within
-from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, mass_between
-from prmljax.kernels import broadcasting, jit
+from prmljax.core.tails import within
+from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, mass_between, stacked
+from prmljax.kernels import jit
 from prmljax.numerics.elementary import any_in_batch, epsilon
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
@@ -25,16 +24,11 @@ _LEAST_LOG_MASS = -30  # below it, the base's own levels may underflow
 
 
 @jit
-def truncated_tails(d: Any, ends: Ends, whole: Mass, x: Array) -> Tails:
+def truncated_tails(base: Any, ends: Ends, whole: Mass, x: Array) -> Tails:
     """Return the tails at x, as the masses on each side of it over the whole."""
-
-    def stacked(*parts: Array) -> Array:
-        return jnp.stack(jnp.broadcast_arrays(*parts))
-
-    cut = Cut.at(d.base, x)
-    starts, stops = jax.tree.map(stacked, ends[0], cut), jax.tree.map(stacked, cut, ends[1])
-    sides = mass_between(d.base, starts, stops)
-    heights = whole.relative(d.base, jnp.concatenate([sides.anchor, cut.x[None]]))
+    cut = Cut.at(base, x)
+    sides = mass_between(base, stacked(ends[0], cut), stacked(cut, ends[1]))
+    heights = whole.relative(base, jnp.concatenate([sides.anchor, cut.x[None]]))
     below, above = sides.rest + jnp.where(sides.local, heights[:2], -whole.level) - whole.rest
     near = jnp.where(below < above, below, above)
     return Tails(near, below < above, heights[2] - whole.rest - near)
@@ -55,27 +49,29 @@ def quantile_by_base(base: Any, ends: Ends, whole: Mass, p: Array, q: Array) -> 
     return within(base._inverse_tails(below, above), low.x, high.x), rounded
 
 
-@jit(static_argnames="near_ends")
 def truncated_quantile(
-    d: Any, ends: Ends, whole: Mass, p: Array, q: Array, near_ends: bool
+    base: Any, ends: Ends, whole: Mass, p: Array, q: Array, near_ends: bool
 ) -> Array:
     """Return `quantile_by_base` where that is precise, and otherwise solve by Newton's method.
 
     With `near_ends`, the distance from an end keeps its relative precision too.
     """
-    low, high = ends
-    far, (plain, rounded) = is_far(whole), quantile_by_base(d.base, ends, whole, p, q)
+    far, (plain, rounded) = is_far(whole), quantile_by_base(base, ends, whole, p, q)
     hard = far | (near_ends & rounded)
 
-    @jax.checkpoint
-    @broadcasting
-    def solved(d: Any, plain: Array, p: Array, q: Array) -> Array:
-        guess = _exponential_quantile(*lax.stop_gradient((whole, high.x - low.x, p, q)))
+    def solve() -> Array:
+        guess = _exponential_quantile(*lax.stop_gradient((whole, ends[1].x - ends[0].x, p, q)))
         start = jnp.where(far & jnp.isfinite(guess), guess, plain)
-        x = _newton(*lax.stop_gradient((d, ends, whole, start, *log_levels(p, q))))
-        return jnp.where(hard, implicit(tail_residual, x, (d, *log_levels(p, q))), plain)
+        params = base, ends, whole, *log_levels(p, q)
+        x = _newton(*lax.stop_gradient((start, *params)))
+        # With the checkpoint, a gradient stores only x for a branch that is seldom taken.
+        return jnp.where(hard, jax.checkpoint(partial(implicit, _residual))(x, params), plain)
 
-    return lax.cond(any_in_batch(hard), solved, lambda _, plain, *__: plain, d, plain, p, q)
+    return lax.cond(any_in_batch(hard), solve, lambda: plain)
+
+
+def _residual(x: Array, base: Any, ends: Ends, whole: Mass, *levels: Array) -> tuple[Array, Array]:
+    return miss(truncated_tails(base, ends, whole, x), *levels)
 
 
 def _exponential_quantile(whole: Mass, width: Array, p: Array, q: Array) -> Array:
@@ -89,12 +85,12 @@ def _exponential_quantile(whole: Mass, width: Array, p: Array, q: Array) -> Arra
     return whole.anchor + jnp.where(abs(rise) < 1e-4, sign * passed * width, change / whole.score)
 
 
-def _newton(d: Any, ends: Ends, whole: Mass, start: Array, log_p: Array, log_q: Array) -> Array:
+def _newton(start: Array, base: Any, ends: Ends, whole: Mass, log_p: Array, log_q: Array) -> Array:
     """Return the quantile by safeguarded Newton steps on the log of the nearer tail."""
     low, high = ends[0].x, ends[1].x
 
     def propose(x: Array) -> tuple[Array, Array]:
-        tails = truncated_tails(d, ends, whole, x)
+        tails = truncated_tails(base, ends, whole, x)
         error, slope = miss(tails, log_p, log_q)
         step = jnp.where(abs(error) < epsilon(x), 0, -error / slope)
         # Near an end a tail is a power of the distance, so the step is in the logarithm of that.

@@ -1,6 +1,6 @@
 """Counts with more zeros than their family expects."""
 
-from typing import Any, Self, final
+from typing import Any, final
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +9,7 @@ from prmljax.core.registry import register
 from prmljax.core.tails import tails_anywhere
 from prmljax.data.inputs import Numbers
 from prmljax.distributions.wrappers.gated import Gated
-from prmljax.distributions.wrappers.gated_fit import estimate_inflated, fit_gated
+from prmljax.distributions.wrappers.gated_fit import estimate_inflated
 from prmljax.numerics.elementary import log1mexp
 from prmljax.numerics.special.tails import Tails
 
@@ -21,6 +21,8 @@ class ZeroInflated(Gated):
 
     P(0) = g + (1 − g) p(0), and P(x) = (1 − g) p(x) for x > 0.
 
+    With no more zeros than the family's own fit expects, `fit` gives that fit and a gate of 0.
+
     Args:
         base: A distribution of counts, such as a `Poisson` or a `NegativeBinomial`.
         gate: The chance g of an extra 0. It broadcasts against the batch of `base`.
@@ -30,6 +32,8 @@ class ZeroInflated(Gated):
     >>> round(float(d.gate), 3), round(float(d.base.rate), 3)
     (0.468, 2.821)
     """
+
+    _estimate_parts = estimate_inflated
 
     def __init__(self, base: Any, gate: Numbers = None, *, gate_logits: Numbers = None) -> None:
         self._store_parts(base, gate, gate_logits)
@@ -50,36 +54,3 @@ class ZeroInflated(Gated):
 
     def _moments_past_gate(self) -> tuple[Array, Array]:
         return self.base.mean, self.base.variance
-
-    @classmethod
-    def fit(  # type: ignore[override]
-        cls,
-        x: Numbers,
-        *,
-        family: Any,
-        weights: Numbers = None,
-        groups: Numbers = None,
-        num_groups: int | None = None,
-        missing: str = "raise",
-        **fixed: Numbers,
-    ) -> Self:
-        """The distribution of greatest likelihood, differentiable in the weights.
-
-        With no more zeros than the family's own fit expects, the result is that fit and a gate of
-        0. With only zeros it has a gate of 1, and there is a warning.
-
-        Args:
-            x: Counts, `(N, *batch)`, or with `groups` a long column.
-            family: The class of the base, such as `pj.Poisson`.
-            weights: As for any `fit`.
-            groups: As for any `fit`.
-            num_groups: As for any `fit`.
-            missing: As for any `fit`.
-            **fixed: Parameters to hold: `gate`, `gate_logits` or the family's. A `total_count` is
-                one number.
-
-        Returns:
-            A `ZeroInflated`, with a member for each group or column.
-        """
-        options = {"groups": groups, "num_groups": num_groups, "missing": missing}
-        return fit_gated(cls, estimate_inflated, x, family, fixed, weights=weights, **options)

@@ -6,9 +6,10 @@ than floats go, or a move far smaller than the point, keeps its digits.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from prmljax.numerics.elementary import by_precision, epsilon, log, sigmoid, softplus, trailing
@@ -69,40 +70,47 @@ LOGIT = Link(
 class Stretch(NamedTuple):
     """The link t = ln(x − low) − ln(high − x), less the term of an end that is infinite.
 
-    With no finite end, t = x. The ends are arrays, so they may be traced or differ in a batch.
+    With no finite end, t = x. The ends may be arrays that are traced, or differ in a batch. If
+    both are Python numbers, only the formula that applies to them is traced.
     """
 
-    low: Array
-    high: Array
+    low: Any
+    high: Any
 
-    def _ends(self) -> tuple[Array, Array, Array, Array]:
+    def _ends(self, like: Array) -> tuple[Any, Any, Any, Any]:
         """Return which ends are finite, and both ends, with 0 for one that is not."""
-        has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
-        return has_low, has_high, jnp.where(has_low, self.low, 0), jnp.where(has_high, self.high, 0)
+        xp: Any = np if all(isinstance(end, int | float) for end in self) else jnp
+        low, high = (xp.asarray(end, like.dtype) for end in self)
+        has_low, has_high = xp.isfinite(low), xp.isfinite(high)
+        return has_low, has_high, xp.where(has_low, low, 0), xp.where(has_high, high, 0)
 
     def of(self, x: Array) -> Array:
-        has_low, has_high, low, high = self._ends()
+        has_low, has_high, low, high = self._ends(x)
         t = jnp.log(jnp.where(has_low, x - low, 1)) - jnp.log(jnp.where(has_high, high - x, 1))
         return jnp.where(has_low | has_high, t, x)
 
     def value(self, t: Array) -> tuple[Array, Array]:
         """Return x, and ln dx/dt."""
-        has_low, has_high, low, high = self._ends()
-        kinds, outward = [has_low & has_high, has_low, has_high], jnp.where(has_low, t, -t)
-        width = jnp.where(kinds[0], high - low, 1)
-        away = jnp.exp(jnp.where(has_low != has_high, outward, 0))
-        between = jnp.where(t < 0, low + width * sigmoid(t), high - width * sigmoid(-t))
-        log_slopes = [jnp.log(width) + LOGIT.log_slope(t), outward, outward]
-        x = jnp.select(kinds, [between, low + away, high - away], t)
-        return x, jnp.select(kinds, log_slopes, jnp.zeros_like(t))
+        has_low, has_high, low, high = self._ends(t)
+        x, log_slope = t, jnp.zeros_like(t)
+        if (one := has_low ^ has_high) is not np.False_:
+            log_slope = jnp.where(one, jnp.where(has_low, t, -t), 0)
+            away = jnp.exp(log_slope)
+            x = jnp.where(one, jnp.where(has_low, low + away, high - away), x)
+        if (both := has_low & has_high) is not np.False_:
+            width = jnp.where(both, high - low, 1)
+            near = width * lax.logistic(jnp.where(t < 0, t, -t))
+            x = jnp.where(both, jnp.where(t < 0, low + near, high - near), x)
+            log_slope = jnp.where(both, jnp.log(width) + LOGIT.log_slope(t), log_slope)
+        return x, log_slope
 
-    def limits(self) -> Array:
-        """Return t a few floats inside each end, or at the largest floats, (2, ...)."""
-        info, (has_low, has_high, low, high) = jnp.finfo(self.low.dtype), self._ends()
+    def limits(self, like: Array) -> Array:
+        """Return t a few floats inside each end, or at the largest floats, (2, *like.shape)."""
+        info, (has_low, has_high, low, high) = jnp.finfo(like.dtype), self._ends(like)
         least = info.tiny / info.eps
         first = jnp.where(has_low, low + 4 * info.eps * abs(low) + least, -1e37)
         last = jnp.where(has_high, high - 4 * info.eps * abs(high) - least, 1e37)
-        return self.of(jnp.stack([first, last]))
+        return self.of(jnp.stack([jnp.full_like(like, first), jnp.full_like(like, last)]))
 
 
 def shifted_cuts(cuts: Array, offset: Array) -> Array:
