@@ -136,9 +136,8 @@ class BinomialModel(ChanceModel[BinomialCounts]):
     def predictive(self, total_count: Numbers) -> BetaBinomial:
         """Return the distribution of the successes in `total_count` more trials."""
         (n,) = parameters(dtype_of(self), total_count=(total_count, count))
-        return from_params(
-            BetaBinomial, total_count=n, **fields_of(astype(self, n.dtype).posterior())
-        )
+        posterior = astype(self, n.dtype).posterior()
+        return from_params(BetaBinomial, total_count=n, **fields_of(posterior))
 
     @guarded
     def mle(self) -> Binomial:

@@ -52,9 +52,8 @@ class ClassModel(CountsModel[Dirichlet, S]):
         return self._prior.event_shape[0]
 
     def _posterior(self) -> Dirichlet:
-        return assemble(
-            Dirichlet, concentration=self._prior.concentration + self._stats.counts.value
-        )
+        counts = self._stats.counts.value
+        return assemble(Dirichlet, concentration=self._prior.concentration + counts)
 
     def _counts(self) -> tuple[Array]:
         return (self._stats.counts.value,)
@@ -130,10 +129,8 @@ class MultinomialModel(ClassModel[MultinomialCounts]):
     def predictive(self, total_count: Numbers) -> DirichletMultinomial:
         """Return the distribution of the counts in `total_count` more trials."""
         (n,) = parameters(dtype_of(self), total_count=(total_count, count))
-        posterior = astype(self, n.dtype).posterior()
-        return from_params(
-            DirichletMultinomial, total_count=n, concentration=posterior.concentration
-        )
+        concentration = astype(self, n.dtype).posterior().concentration
+        return from_params(DirichletMultinomial, total_count=n, concentration=concentration)
 
     @guarded
     def mle(self) -> Multinomial:

@@ -7,10 +7,9 @@ Each result is the log-likelihood at the posterior mean, less a correction for t
 spread. E[η]ᵀu(x) − E[A(η)] is the same on paper, but is a difference of large terms.
 """
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +17,7 @@ from prmljax.core.batched import astype, dtype_of, guarded
 from prmljax.core.density import nan_where_bad
 from prmljax.data.inputs import as_floats, batch_of, check, common_shape
 from prmljax.data.rows import Schema
+from prmljax.data.statistics import all_finite
 from prmljax.kernels import jit, map_members
 from prmljax.numerics.elementary import (
     LOG_2PI,
@@ -59,9 +59,8 @@ class ExpectedBinomial(NamedTuple):
     @classmethod
     def of(cls, a: Array, b: Array) -> Self:
         chances, logs = (divide(a, a + b), divide(b, a + b)), (-log_growth(a, b), -log_growth(b, a))
-        return cls(
-            chances, logs, (saddle.digamma_diff_excess(a, b), saddle.digamma_diff_excess(b, a))
-        )
+        gaps = saddle.digamma_diff_excess(a, b), saddle.digamma_diff_excess(b, a)
+        return cls(chances, logs, gaps)
 
     def __call__(self, x: Array, total_count: Array) -> Array:
         rest = total_count - x
@@ -189,9 +188,8 @@ class ExpectedVector(NamedTuple):
 @guarded
 def _expectation_of(model: Any) -> tuple[Any, Array]:
     """Return the model's expectations, and for each member 0, or NaN if it is improper."""
-    found, rank = model._expectation(), len(model.batch_shape)
-    finite = (jnp.isfinite(x).all(tuple(range(rank, x.ndim))) for x in jax.tree.leaves(found))
-    return mask_invalid(reduce(jnp.logical_and, finite), (found, jnp.zeros_like(model.count)))
+    found = model._expectation()
+    return mask_invalid(all_finite(found, model.count.ndim), (found, jnp.zeros_like(model.count)))
 
 
 @jit(static_argnums=0)

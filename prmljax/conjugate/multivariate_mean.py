@@ -47,9 +47,8 @@ class VectorModel(ConjugateModel[P, VectorMoments]):
                 raise ValueError(f"{name} has dimension {size}, but the prior has {self._dim}")
 
     def _fitted(self, loc: Array, factor: Array) -> MultivariateNormal:
-        return mask_invalid(
-            self.count > 0, assemble(MultivariateNormal, loc=loc, scale_tril=factor)
-        )
+        fitted = assemble(MultivariateNormal, loc=loc, scale_tril=factor)
+        return mask_invalid(self.count > 0, fitted)
 
 
 @register("MultivariateNormalMeanModel")

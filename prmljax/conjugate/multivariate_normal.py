@@ -79,9 +79,8 @@ class ScatterModel(VectorModel[P]):
         df, factor = self._df_and_factor()
         df -= self._dim - 1
         factor *= trailing(jnp.sqrt(divide(inflation, df)), 2)
-        return mask_invalid(
-            df > 0, assemble(MultivariateStudentT, df=df, loc=loc, scale_tril=factor)
-        )
+        found = assemble(MultivariateStudentT, df=df, loc=loc, scale_tril=factor)
+        return mask_invalid(df > 0, found)
 
     def _log_evidence(self) -> Array:
         return log_evidence(self._matrix_prior(), self._data())
@@ -229,11 +228,8 @@ class MultivariateNormalModel(ScatterModel[MeanAndMatrix]):
 
     def _pooled(self) -> tuple[Total, Array]:
         """Return the posterior's `loc` and `count`."""
-        prior, n = self._prior, self.count
-        loc = pooled_mean(
-            Total.of(prior.loc), prior.count[..., None], self._stats.mean, n[..., None]
-        )
-        return loc, prior.count + n
+        start, earlier, n = Total.of(self._prior.loc), self._prior.count, self.count
+        return pooled_mean(start, earlier[..., None], self._stats.mean, n[..., None]), earlier + n
 
     def _posterior(self) -> MeanAndMatrix:
         loc, count = self._pooled()

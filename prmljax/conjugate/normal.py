@@ -137,9 +137,8 @@ class NormalMeanModel(GaussianModel[Normal], OneParameterModel[Normal, Moments])
 
     def _expectation(self) -> ExpectedNormal:
         centre = self._pooled_mean(self._prior.loc, self._prior_count())
-        return ExpectedNormal.of_scale(
-            centre, self.scale, divide(self.posterior().scale, self.scale) ** 2
-        )
+        leverage = divide(self.posterior().scale, self.scale) ** 2
+        return ExpectedNormal.of_scale(centre, self.scale, leverage)
 
     @per_component
     @guarded
@@ -236,6 +235,5 @@ class NormalModel(GaussianModel[NormalGamma]):
 
     def _expectation(self) -> ExpectedNormal:
         centre, posterior = self._pooled_mean(self._prior.loc, self._prior.count), self.posterior()
-        return ExpectedNormal.of(
-            centre, posterior.concentration, posterior.rate, divide(1.0, posterior.count)
-        )
+        leverage = divide(1.0, posterior.count)
+        return ExpectedNormal.of(centre, posterior.concentration, posterior.rate, leverage)

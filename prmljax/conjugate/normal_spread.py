@@ -131,9 +131,8 @@ class NormalVarianceModel(SpreadModel[InverseGamma]):
     @classmethod
     def noninformative(cls, loc: Numbers) -> Self:
         """Return the model under the improper prior 1 / σ, which is InverseGamma(0, 0)."""
-        return cls(InverseGamma(1, one_like(loc, "loc")), loc)._with_improper(
-            concentration=0, scale=0
-        )
+        model = cls(InverseGamma(1, one_like(loc, "loc")), loc)
+        return model._with_improper(concentration=0, scale=0)
 
     def _precision_prior(self) -> tuple[Array, Array]:
         return self._prior.concentration, self._prior.scale

@@ -71,9 +71,8 @@ def _unwhitened_evidence(at: tuple[MatrixFamily, Scatter]) -> Array:
     shape, p = wishart.bartlett_shapes(prior.df, dim)[1], data.rows[..., None] / 2
     each = p * (jnp.log(shape + p) - 2 * jnp.log(matrices.diagonal(pooled)) - 1 - math.log(math.pi))
     each += shape * log_growth(shape, p) - prior.df[..., None] / 2 * jnp.log1p(growth)
-    value = (each - peak_growth(shape, p)).sum(-1) - (prior.df + data.rows) / 2 * jnp.log1p(
-        distance
-    )
+    value = (each - peak_growth(shape, p)).sum(-1)
+    value -= (prior.df + data.rows) / 2 * jnp.log1p(distance)
     return nan_unless(matrices.has_full_rank(whitened), value)
 
 

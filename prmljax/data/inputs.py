@@ -163,9 +163,8 @@ def snapped(given: Numbers, x: Any, constraint: Constraint) -> Any:
     """
     dtype = given.dtype if constraint.ndim and isinstance(given, Array | np.ndarray) else x.dtype
     if dtype in (np.float16, jnp.bfloat16) and constraint._fits(x.shape):
-        return constraint._snapped(
-            x if is_traced(x) else np.asarray(x), float(jnp.finfo(dtype).eps)
-        )
+        x = x if is_traced(x) else np.asarray(x)
+        return constraint._snapped(x, float(jnp.finfo(dtype).eps))
     return x
 
 

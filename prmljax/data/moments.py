@@ -62,9 +62,8 @@ def centred_moments(rows: Rows) -> tuple[Total, Total, Total]:
         count, total = shared_rows.count_and_sum(rows)
     else:
         count, total = rows.count_and_sum(lambda w, x, *_: (trailing(w, rank) * x,))
-    return count, *_moments_about(
-        rows, count.value, share(total.value, trailing(count.value, rank))
-    )
+    pivot = share(total.value, trailing(count.value, rank))
+    return count, *_moments_about(rows, count.value, pivot)
 
 
 def _common_pivot(rows: Rows) -> Array:

@@ -1,6 +1,8 @@
 """A table of observations on the device: which rows count, and sums over them."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -12,7 +14,7 @@ from prmljax.data.constraints import Constraint, nonnegative, sample_size
 from prmljax.data.inputs import Shape
 from prmljax.data.pytree import Pytree, replace
 from prmljax.kernels import array_namespace
-from prmljax.numerics.elementary import nan_unless, trailing
+from prmljax.numerics.elementary import mask_invalid, nan_unless, trailing
 from prmljax.numerics.reductions.compensated import Total
 from prmljax.numerics.reductions.sharding import Split
 from prmljax.numerics.reductions.summation import sum_rows
@@ -154,22 +156,20 @@ class Rows(Pytree):
 
         def masked(rows: tuple, table: tuple, *scalars: Array) -> tuple[Array, ...]:
             columns, weights = rows
-            skip = jnp.asarray(schema.skipped(columns, weights, omit))
-            ok = jnp.array(True)
-            for _, _, kept in schema.tests(columns, weights):
-                ok &= kept
+            skip = schema.skipped(columns, weights, omit)
+            ok = reduce(operator.and_, (kept for *_, kept in schema.tests(columns, weights)))
             columns = schema.used(columns, weights)
             weights = jnp.ones((), columns[0].dtype) if weights is None else weights
-            clean = [
-                jnp.where(trailing(skip, rule.ndim), rule._inner_point(x), x)
-                for (_, rule), x in zip(schema.columns, columns, strict=True)
-            ]
-            ok |= skip
-            clean = [nan_unless(trailing(ok, max(0, x.ndim - ok.ndim)), x) for x in clean]
-            return term(nan_unless(ok, jnp.where(skip, 0, weights)), *clean, *table, *scalars)
+            if skip is not False:
+                ok, weights = ok | skip, jnp.where(skip, 0, weights)
+                columns = tuple(
+                    jnp.where(trailing(skip, rule.ndim), rule._inner_point(x), x)
+                    for (_, rule), x in zip(schema.columns, columns, strict=True)
+                )
+            return term(*mask_invalid(ok, (weights, *columns)), *table, *scalars)
 
         def of_shard(rows: Rows, *table: Array) -> tuple[Total, ...]:
-            extent = {k: getattr(rows, k) for k in ("ids", "num_groups", "count")}
+            extent: Any = {"ids": rows.ids, "num_groups": rows.num_groups, "count": rows.count}
             arrays = rows.columns, rows.weights
             return sum_rows(masked, arrays, table, scalars, finish=finish, **extent)
 
@@ -193,8 +193,7 @@ class Rows(Pytree):
         x = self.columns[0]
         skip = jnp.asarray(self.schema.skipped(self.columns, self.weights, self.omit))
         skip = skip if self.ids is None else skip | (self.ids < 0)
-        number = trailing(
-            jnp.arange(len(x), dtype=jnp.int32), len(self.batch_shape) * (self.ids is None)
-        )
-        skip |= number >= (len(x) if self.count is None else self.count)
+        real = len(x) if self.count is None else self.count
+        padding = jnp.arange(len(x), dtype=jnp.int32) >= real
+        skip |= trailing(padding, len(self.batch_shape)) if self.ids is None else padding
         return jnp.where(skip, 0, jnp.ones((), x.dtype) if self.weights is None else self.weights)

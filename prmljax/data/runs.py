@@ -52,6 +52,5 @@ def in_runs(block: Rows, place: Placement) -> Rows:
     padded = aligned((room + room // 2,), np.int32)
     padded[: len(ids)] = ids
     arrays = place.put({"columns": columns, "weights": weights, "ids": padded})
-    return assemble(
-        Runs, **fields_of(block) | arrays | {"count": np.int32(len(ids))}, length=length
-    )
+    fields = fields_of(block) | arrays | {"count": np.int32(len(ids))}
+    return assemble(Runs, length=length, **fields)

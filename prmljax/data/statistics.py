@@ -24,6 +24,12 @@ EventShapes = tuple[tuple[str, Shape], ...]
 """The name of each statistic, and its shape for one member."""
 
 
+def all_finite(tree: Any, rank: int) -> Array:
+    """Return the members that are finite in every leaf, whose first `rank` axes are the batch."""
+    each = (jnp.isfinite(x).all(tuple(range(rank, x.ndim))) for x in jax.tree.leaves(tree))
+    return reduce(jnp.logical_and, each)
+
+
 class Statistics(Pytree):
     """The statistics of each member's rows. Every field is a `Total` of shape (*batch, *event)."""
 
@@ -95,10 +101,7 @@ class Statistics(Pytree):
 
     def is_finite(self) -> Array:
         """Return which members have only finite statistics."""
-        ndim, values = self.count.value.ndim, (total.value for total in self.totals().values())
-        return reduce(
-            jnp.logical_and, (jnp.isfinite(x).all(tuple(range(ndim, x.ndim))) for x in values)
-        )
+        return all_finite([total.value for total in self.totals().values()], self.count.value.ndim)
 
     @staticmethod
     def by_column(mean: Any) -> tuple:
@@ -238,9 +241,8 @@ def pooled_mean(mean: Total, weight: Array, other: Total, other_weight: Array) -
     """Return the weighted mean of two means, as a short step from the heavier one."""
     total, gap = weight + other_weight, other.minus(mean)
     first = weight >= other_weight
-    return mean.where(first, other).plus(
-        gap * share(jnp.where(first, other_weight, -weight), total)
-    )
+    step = gap * share(jnp.where(first, other_weight, -weight), total)
+    return mean.where(first, other).plus(step)
 
 
 class Moments(Statistics):

@@ -116,9 +116,10 @@ def stream(
             with _naming_chunk(position.chunks):
                 rows = buffer.read(chunk)
             buffer.add(rows, position.chunks)
-            position = (
-                buffer.position_after(position, rows) if file else Position(position.chunks + 1)
-            )
+            if file:
+                position = buffer.position_after(position, rows)
+            else:  # which needs no checksums
+                position = Position(position.chunks + 1)
             bar.update(len(rows))
             if file and position.chunks % every == 0:
                 file.write(buffer.result(), written := position)

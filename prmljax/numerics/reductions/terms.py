@@ -107,7 +107,7 @@ class Terms:
             return self._evaluate(*jax.tree.map(lambda x: x[:size] if x.ndim else x, (rows, ids)))
 
         self.parts = jax.eval_shape(first_block)
-        self.shapes = jax.eval_shape(lambda parts: list(map(formed, parts)), self.parts)
+        self.shapes = [jax.eval_shape(formed, x) if isinstance(x, Outer) else x for x in self.parts]
         stored = jax.tree.leaves(self.parts if ids is None else self.shapes)
         self._size = self._block_rows(max(width, *map(_row_size, stored)))
 
