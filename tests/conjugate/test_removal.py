@@ -167,7 +167,7 @@ def test_after_what_may_be_ties_later_rows_must_dwarf_the_rounding():
 
 def hidden_loss(outlier=1e5):
     """Four members. A wide prior hides that the first has lost its spread with an outlier."""
-    rows = np.c_[[1, 2, 3], [0, 2, 3], [5, 4, 7], [1, 3, 2]]
+    rows = np.c_[[1, 2, 3], [0, 20, 30], [5, 5.1, 5.3], [-9, -3, -6]]
     model = pj.NormalModel(pj.NormalGamma(0.0, 1.0, 2.0, 1e6)).update(rows)
     return model.observe(outlier, weight=[1, 0, 0, 0]).unobserve(outlier, weight=[1, 0, 0, 0])
 
@@ -187,7 +187,7 @@ def test_a_prior_that_shows_a_lost_spread_raises_or_gives_nan(move):
 
 
 @pytest.mark.logic
-@pytest.mark.parametrize("learn", [pj.partial_pool])
+@pytest.mark.parametrize("learn", [pj.empirical_bayes, pj.partial_pool])
 def test_a_learned_prior_that_shows_a_lost_spread_raises_or_gives_nan(learn):
     def centre(model):
         found = learn(model)
