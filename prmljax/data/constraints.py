@@ -18,7 +18,7 @@ from prmljax.numerics.special import bijections
 from prmljax.numerics.special.bijections import Bijection
 
 _TOLERANCE = 1e-4
-"""How far from 1 a sum of proportions, and how far from symmetric a correlation, may be."""
+"""How far from 1 a sum or a length may be, and how far from symmetric a correlation."""
 
 
 class Constraint(Pytree):
@@ -192,6 +192,28 @@ class _Logits(_Vectors):
         return "a vector of finite numbers or −inf, with one at least finite"
 
 
+class Sphere(_Vectors):
+    """Vectors of length 1."""
+
+    _bijection = bijections.SPHERE
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        return bool(shape) and shape[-1] >= 2
+
+    def contains(self, x: Any) -> Any:
+        return abs((x * x).sum(-1) - 1) <= 2 * _TOLERANCE
+
+    def _inner_point(self, x: Array) -> Array:
+        return jnp.eye(1, x.shape[-1], dtype=x.dtype)[0]
+
+    def _snapped(self, x: Any, eps: float) -> Any:
+        length = (x * x).sum(-1, keepdims=True) ** 0.5
+        return x / x.__array_namespace__().where(abs(length - 1) <= 4 * eps, length, 1)
+
+    def __str__(self) -> str:
+        return "a vector of length 1, with 2 entries or more"
+
+
 class Composition(_Vectors):
     """Vectors of whole numbers that sum to `total`."""
 
@@ -278,6 +300,7 @@ def finite_arrays(ndim: int) -> Constraint:
 real_vector = Each(real)
 positive_vector = Each(positive)
 simplex = _Simplex()
+unit_vector = Sphere()
 logit_vector = _Logits()
 positive_definite = _PositiveDefinite()
 lower_cholesky = _LowerCholesky()

@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints, transforms
 
-from prmljax.data.constraints import Composition, Each, Interval, positive_definite, simplex
-from prmljax.data.sphere import Sphere
+from prmljax.data.constraints import Composition, Each, Interval, Sphere, positive_definite, simplex
 from prmljax.kernels import if_concrete
 from prmljax.numerics.special.links import Stretch
 

@@ -11,10 +11,9 @@ from jax import Array
 from prmljax.core.batched import from_params, guarded, parameter
 from prmljax.core.bregman import BregmanFamily, MomentMatching
 from prmljax.core.registry import register
-from prmljax.data.constraints import nonnegative
+from prmljax.data.constraints import nonnegative, unit_vector
 from prmljax.data.inputs import Arrays, Frozen, Numbers, require
 from prmljax.data.rows import Rows
-from prmljax.data.sphere import unit_vector
 from prmljax.numerics.elementary import sqrt, trailing
 from prmljax.numerics.linalg.matrices import identity_like, outer, square_norm
 from prmljax.numerics.random.sphere import von_mises_fisher_draw
