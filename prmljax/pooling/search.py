@@ -68,9 +68,15 @@ def search(hierarchy: Hierarchy, members: Members) -> Search:
     return lax.while_loop(goes_on, advance, (start, jnp.int32(0)))[0]
 
 
+def _even_grid(low: Array, high: Array) -> Array:
+    """Return T points for each segment, as `jnp.linspace` does with more to compile."""
+    spacing = (high - low) / (_STRENGTHS - 1)
+    return low[:, None] + spacing[:, None] * jnp.arange(_STRENGTHS, dtype=low.dtype)
+
+
 def _start(hierarchy: Hierarchy, features: int) -> Search:
     """Return a grid between the hierarchy's bounds, with its first centre and slopes of 0."""
-    grid = jnp.linspace(hierarchy.bounds[:, 0], hierarchy.bounds[:, 1], _STRENGTHS, axis=-1)
+    grid = _even_grid(hierarchy.bounds[:, 0], hierarchy.bounds[:, 1])
     centre = jnp.pad(hierarchy.start[:, None, None], [(0, 0), (0, 0), (0, features), (0, 0)])
     centres = jnp.broadcast_to(centre, grid.shape + centre.shape[2:])
     no_step = jnp.zeros_like(centres).reshape(*grid.shape, -1)
@@ -102,7 +108,7 @@ def _advance(state: Search, found: Derivatives, longest_step: float) -> Search:
     first, last = jax.vmap(_covering)(log_density)
     narrows = ~moving & (last - first < 3 * _STRENGTHS // 4)
     first, last = jnp.where(narrows, first, 0), jnp.where(narrows, last, _STRENGTHS - 1)
-    places = jnp.linspace(first.astype(step.dtype), last.astype(step.dtype), _STRENGTHS, axis=-1)
+    places = _even_grid(first.astype(step.dtype), last.astype(step.dtype))
     centres = state.centres + step.reshape(state.centres.shape)
     grid, centres = jax.vmap(_interpolate)(places, (state.grid, centres))
     new = Search(
@@ -124,7 +130,7 @@ def _curvature_factor(gradient: Array, hessian: Array) -> Array:
     Under the diagonal one, a step follows the gradient.
     """
     factor = matrices.cholesky(-hessian)
-    concave = jnp.isfinite(matrices.half_log_det(factor))
+    concave = jnp.isfinite(matrices.sum_last(matrices.diagonal(factor)))
     diagonal = jnp.sqrt(abs(matrices.diagonal(hessian)) + abs(gradient) + 1e-6)
     diagonal = diagonal[..., None] * matrices.identity_like(factor)
     return jnp.where(trailing(concave, 2), factor, diagonal)

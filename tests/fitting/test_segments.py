@@ -145,12 +145,15 @@ def test_the_derivatives_of_betas_match_differences(x64):
     assert_derivatives(f, second_order=False)
 
 
-def test_a_users_model_with_a_frozen_parameter_for_each_segment():
+def test_a_users_model_with_a_frozen_parameter_for_each_segment(capsys):
     rng = np.random.default_rng(0)
     ids, alpha = shuffled_ids(rng, [200, 30]), np.array([3.0, 6.0])
     x = rng.negative_binomial(5, rng.beta(alpha[ids], 4))
     model = FailuresModel(pj.Beta(alpha[ids], 1)).update(x[None], successes=5)
-    prior = pj.empirical_bayes(model, groups=ids, num_groups=2, frozen=("alpha",)).value
+    options = {"groups": ids, "num_groups": 2, "frozen": ("alpha",), "progress": True}
+    prior = pj.empirical_bayes(model, **options).value
+    jax.effects_barrier()
+    assert 1 <= capsys.readouterr().err.count("\n") <= 4  # a bar for each start, and not each probe
     np.testing.assert_array_equal(prior.alpha, alpha)
     grid = np.linspace(2, 8, 3001)[:, None]
     for g, a in enumerate(alpha):

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from prmljax.conjugate.hierarchies.base import Hierarchy, Members
-from prmljax.conjugate.members import most_informed, typical_prior, under_prior
+from prmljax.conjugate.members import evidence_under, most_informed, typical_prior, under_prior
 from prmljax.core.unconstrain import unconstrain
 from prmljax.data.pytree import replace
 from prmljax.numerics.elementary import tree_where
@@ -54,11 +54,12 @@ class GeneralHierarchy(Hierarchy):
         best = under_prior(most_informed(layout), constrain(raw))
         typical = jax.vmap(lambda own: ravel_pytree(own)[0])(raw)
 
-        def after(times: float) -> Array:
+        def after(times: Array) -> Array:
             stats = best._stats.discounted(jnp.full_like(best.count, times))
             return jax.vmap(_unconstrained)(replace(best, _stats=stats)._posterior())
 
-        growth = (after(1e3) - after(1e2)) / jnp.log(10.0)
+        fewer, more = jax.vmap(after)(jnp.array([1e2, 1e3], best.count.dtype))
+        growth = (more - fewer) / jnp.log(10.0)
         across = jnp.linalg.qr(growth[..., None], mode="complete")[0][..., 1:]
         # The weakest prior is worth a hundredth of a row.
         bounds = jnp.stack([-jnp.log1p(100 * best.count), jnp.full_like(best.count, 8)], -1)
@@ -75,8 +76,8 @@ class GeneralHierarchy(Hierarchy):
         return model
 
     def log_evidence(self, likelihood: Any, centre: Array, log_strength: Array) -> Array:
-        model = under_prior(likelihood, self.prior(likelihood, centre, log_strength))
-        return model.log_evidence(relative=True)
+        prior = self.prior(likelihood, centre, log_strength)
+        return evidence_under(likelihood, prior, relative=True)
 
     def log_hyperprior(self, centre: Array, log_strength: Array) -> Array:
         """Return a density that is flat in strength^(−½), and in the centre until far out."""
