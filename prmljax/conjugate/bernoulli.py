@@ -8,7 +8,7 @@ from jax import Array
 from prmljax.conjugate.counts import CountsModel
 from prmljax.conjugate.expectations import ExpectedBernoulli, ExpectedBinomial, expected_at
 from prmljax.conjugate.mixed import per_component
-from prmljax.conjugate.model import OneParameterModel
+from prmljax.conjugate.one_parameter import OneParameterModel
 from prmljax.conjugate.updates import plus_row
 from prmljax.core.batched import astype, dtype_of, from_params, guarded
 from prmljax.core.registry import register

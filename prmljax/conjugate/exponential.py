@@ -8,7 +8,7 @@ from jax import Array
 from prmljax.conjugate.evidence import relative_gamma_moment
 from prmljax.conjugate.expectations import ExpectedExponential, expected_at
 from prmljax.conjugate.mixed import per_component
-from prmljax.conjugate.model import OneParameterModel
+from prmljax.conjugate.one_parameter import OneParameterModel
 from prmljax.conjugate.state import saved_total
 from prmljax.conjugate.updates import plus_row
 from prmljax.core.batched import guarded

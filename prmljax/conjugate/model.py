@@ -14,12 +14,11 @@ from prmljax.conjugate.state import P, S
 from prmljax.conjugate.updatable import UpdatableModel
 from prmljax.core.batched import astype, dtype_of, each_member, guarded
 from prmljax.core.distribution import Distribution
-from prmljax.data.constraints import nonnegative
-from prmljax.data.inputs import Arrays, Numbers, among, common_shape, parameters, warn
+from prmljax.data.inputs import Arrays, Numbers, among, common_shape, warn
 from prmljax.data.pytree import replace
 from prmljax.kernels import jit
 from prmljax.mixtures.mixture import Mixture
-from prmljax.numerics.elementary import divide, mask_invalid, nan_unless, tree_where
+from prmljax.numerics.elementary import mask_invalid, tree_where
 from prmljax.numerics.reductions.sharding import sharded_alike
 
 T = TypeVar("T")
@@ -195,34 +194,6 @@ class ConjugateModel(UpdatableModel[P, S]):
     @guarded
     def _checked_relative_evidence(self) -> Array:
         return mixed.averaged_evidence(self, type(self)._relative_evidence)
-
-
-class OneParameterModel(ConjugateModel[P, S]):
-    """The base of the models whose unknown is one number."""
-
-    def expected_posterior_variance(self, n: Numbers) -> Array:
-        """Return the parameter's variance after `n` more observations, averaged over them.
-
-        This is the first term of PRML 2.24. For `BinomialModel`, `n` counts trials, and for
-        `PoissonModel` it is an exposure.
-        """
-        if mixed.is_mixed(self):
-            raise NotImplementedError("the expected variance has no closed form under a Mixture")
-        (more,) = parameters(dtype_of(self), n=(n, nonnegative))
-        common_shape(model=self.batch_shape, n=more.shape)
-        given = more, more.shape
-        return each_member(astype(self, more.dtype), _expected_variance, given, light=True)
-
-    @abc.abstractmethod
-    def _halving_count(self, posterior: P) -> Array:
-        """Return the number of further observations that halve the variance, on average."""
-
-
-@jit
-def _expected_variance(model: OneParameterModel, more: Array) -> Array:
-    posterior = model.posterior()
-    half = model._halving_count(posterior)
-    return nan_unless(more >= 0, posterior.variance * divide(half, half + more))
 
 
 @jit

@@ -8,8 +8,8 @@ from jax import Array
 from prmljax.conjugate.evidence import relative_gamma_moment
 from prmljax.conjugate.expectations import ExpectedNormal
 from prmljax.conjugate.mixed import per_component
-from prmljax.conjugate.model import OneParameterModel
-from prmljax.conjugate.normal import GaussianModel, one_like
+from prmljax.conjugate.normal_base import GaussianModel, one_like
+from prmljax.conjugate.one_parameter import OneParameterModel
 from prmljax.conjugate.state import P
 from prmljax.core.batched import guarded, parameter
 from prmljax.core.registry import register

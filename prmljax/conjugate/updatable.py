@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from prmljax.conjugate.growth import grown, grown_for_table
 from prmljax.conjugate.merging import merged_data, merged_models
 from prmljax.conjugate.removal import checked_under_new_prior, emptied, without
 from prmljax.conjugate.state import ModelState, P, S
-from prmljax.conjugate.updates import grown, grown_for_table, plus_groups, plus_row, read_table
+from prmljax.conjugate.updates import plus_groups, plus_row, read_table
 from prmljax.core.batched import dtype_of, each_member
 from prmljax.data.accumulator import statistics_of
 from prmljax.data.averages import trailing_like

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from prmljax.conjugate.growth import grown_for_table
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.conjugate.updates import accumulator_for, grown_for_table, plus_groups, read_table
+from prmljax.conjugate.updates import accumulator_for, plus_groups, read_table
 from prmljax.core.batched import dtype_of
 from prmljax.data.accumulator import Accumulator
 from prmljax.data.inputs import common_shape

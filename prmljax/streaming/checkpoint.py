@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from prmljax.conjugate.growth import with_data_of
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.conjugate.updates import with_data_of
 from prmljax.data.table import Table
 from prmljax.storage import archive, objects
 from prmljax.storage.archive import FilePath
