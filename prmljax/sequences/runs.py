@@ -74,11 +74,11 @@ def models_of(model: ConjugateModel, statistics: Any) -> Any:
 def slot_to_free(runs: Runs) -> Array:
     """Return the slot of the least probable run, where a short one counts for more.
 
-    A short run differs more from its neighbours, as they share fewer of their steps. On faint
-    changes, the factor 1 + R / (4 × length) left less error than 1 did, or a greater one.
+    A short run differs more from its neighbours, as they share fewer of their steps. The bonus
+    of up to 4 nats was chosen on simulated faint changes, where none, or more, left greater errors.
     """
-    slots, lengths = len(runs.lengths), runs.lengths.clip(1).astype(runs.log_probs.dtype)
-    scores = runs.log_probs + jnp.log1p(slots / 4 / lengths)
+    slots, lengths = len(runs.lengths), runs.lengths.astype(runs.log_probs.dtype)
+    scores = runs.log_probs + 4 * slots / (slots + 20 * lengths)
     # A CPU does not vectorise `argmin`.
     first = jnp.where(scores == scores.min(), jnp.arange(slots, dtype=jnp.int32), slots).min()
     return checkpoint_name(first, SLOT)

@@ -129,7 +129,7 @@ def test_pruning_merges_an_improbable_run_into_its_neighbour_and_both_passes_agr
             last, kept = runs[-1], np.unique(runs[-1])
             if len(kept) == 3:
                 probs = np.bincount(last, all_splits(segment, t, HAZARD).prob_length[:0:-1])
-                freed = kept[(probs[kept] * (1 + 3 / 4 / (t - kept))).argmin()]
+                freed = kept[(probs[kept] * np.exp(12 / (3 + 20 * (t - kept)))).argmin()]
                 heir = min(kept[kept != freed], key=lambda start, at=freed: abs(start - at))
                 last = np.where(last == freed, heir, last)
             runs.append(np.append(last, t))
