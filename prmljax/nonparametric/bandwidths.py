@@ -10,7 +10,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.nonparametric.bins import linear_bins
+from prmljax.nonparametric.binning import linear_bins
 from prmljax.nonparametric.kernel_sums import log_sums, over_weighted_pairs, whitened
 from prmljax.nonparametric.kernels import GAUSSIAN
 from prmljax.numerics.elementary import divide, epsilon, nan_unless, polynomial, sqrt

@@ -1,6 +1,5 @@
-"""Read or choose the edges of bins, and share the rows out among them."""
+"""The bins of a histogram: read or choose their edges, and count the rows in each."""
 
-import itertools
 import math
 from typing import Any
 
@@ -12,8 +11,9 @@ from prmljax.data import constraints
 from prmljax.data.inputs import Numbers, Shape, as_array, cast, check, require
 from prmljax.data.weighted import Weighted, imputed
 from prmljax.kernels import if_concrete, jit
+from prmljax.nonparametric.binning import flat_cells
 from prmljax.nonparametric.points import MAX_CELLS, extent, read_range, require_spread, static_count
-from prmljax.numerics.elementary import divide, nan_unless
+from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.reductions.summation import sum_rows
 
 MAX_DIM = 3
@@ -92,21 +92,13 @@ def _even_edges(ends: Any, count: int, dtype: np.dtype) -> Any:
     return jnp.append(low + step * jnp.arange(count, dtype=dtype), high)
 
 
-def _flat_cells(cells: list[Array], shape: tuple[int, ...]) -> Array:
-    """Return the row-major number of each cell, given by its index on each axis; −1 if off grid."""
-    flat, inside = jnp.zeros_like(cells[0]), jnp.ones_like(cells[0], bool)
-    for cell, size in zip(cells, shape, strict=True):
-        flat, inside = flat * size + cell, inside & (cell >= 0) & (cell < size)
-    return jnp.where(inside, flat, -1)
-
-
 def bin_numbers(x: Array, axes: tuple[Array, ...]) -> Array:
     """Return the row-major number of the bin of each row of `x`, (N, D), or −1 outside them all."""
     cells = []
     for column, edges in zip(x.T, axes, strict=True):
         after = jnp.searchsorted(edges, column, "right", method="scan_unrolled").astype(jnp.int32)
         cells.append(after - jnp.where(column == edges[-1], jnp.int32(2), 1))
-    return _flat_cells(cells, tuple(len(edges) - 1 for edges in axes))
+    return flat_cells(cells, tuple(len(edges) - 1 for edges in axes))
 
 
 @jit
@@ -121,25 +113,3 @@ def count_in_bins(rows: Weighted, axes: tuple[Array, ...]) -> Array:
 
 def _as_terms(columns: tuple[Array], _: tuple) -> tuple[Array]:
     return columns
-
-
-def _corner_shares(rows: tuple, _: tuple, unit: Array) -> tuple[Array, ...]:
-    """Return the part of each weight, in this unit, that goes to each corner of its cell."""
-    weights, *positions = rows
-    sides = itertools.product(*((1 - f, f) for f in (x - jnp.floor(x) for x in positions)))
-    return tuple(math.prod(factors, start=divide(weights, unit)) for factors in sides)
-
-
-def linear_bins(positions: list[Array], weights: Array, shape: tuple[int, ...]) -> Array:
-    """Return the share of all the weight at each node of a periodic grid, by linear binning.
-
-    `positions` has each coordinate of the points, in cells. Points off the grid go to no node.
-    """
-    pairs = zip(positions, shape, strict=True)
-    positions = [jnp.where((x >= 0) & (x < size), x, -1) for x, size in pairs]
-    ids = _flat_cells([x.astype(jnp.int32) for x in positions], shape)
-    rows, unit = (weights, *positions), lax.stop_gradient(weights).max()
-    sums = sum_rows(_corner_shares, rows, (), (unit,), ids=ids, num_groups=math.prod(shape))
-    corners, axes = itertools.product((0, 1), repeat=len(shape)), range(len(shape))
-    moved = (jnp.roll(s.value.reshape(shape), c, axes) for s, c in zip(sums, corners, strict=True))
-    return sum(moved) / divide(weights, unit).sum()

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from prmljax.data.inputs import Shape
 from prmljax.kernels import if_concrete
-from prmljax.nonparametric.bins import linear_bins
+from prmljax.nonparametric.binning import linear_bins
 from prmljax.nonparametric.kernels import Kernel
 from prmljax.nonparametric.points import MAX_CELLS, extent, static_count
 from prmljax.numerics.elementary import as_pivot, by_precision, divide, nan_unless, trailing

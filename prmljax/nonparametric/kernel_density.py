@@ -21,16 +21,12 @@ from prmljax.kernels import device_array, jit
 from prmljax.nonparametric.bandwidths import mean_and_offsets
 from prmljax.nonparametric.estimate import DensityEstimate
 from prmljax.nonparametric.grid import check_cells, grid_shape, gridded
-from prmljax.nonparametric.kernel_sums import (
-    is_lower_tail,
-    log_sums,
-    log_tail_sums,
-    log_weighted_mean,
-)
+from prmljax.nonparametric.kernel_sums import is_lower_tail, log_sums, log_tail_sums
 from prmljax.nonparametric.kernels import KERNELS, Kernel
 from prmljax.nonparametric.padding import with_unweighted_rows
 from prmljax.nonparametric.points import read_points, read_range, scaled_points
 from prmljax.nonparametric.selection import select_bandwidth
+from prmljax.nonparametric.zero_weights import log_weighted_mean
 from prmljax.numerics.elementary import epsilon, log, mask_invalid
 from prmljax.numerics.linalg.matrices import gram, matvec
 from prmljax.numerics.random.simplex import categorical_draw

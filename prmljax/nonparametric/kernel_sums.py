@@ -8,16 +8,12 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from prmljax.kernels import broadcasting
 from prmljax.nonparametric.kernels import Kernel
-from prmljax.nonparametric.points import scaled_points
 from prmljax.nonparametric.tiles import UNROLLED, Tiles, map_tiles, over_features
-from prmljax.numerics.elementary import LARGEST_EXPONENT, divide, log
+from prmljax.numerics.elementary import divide, log
 from prmljax.numerics.linalg.matrices import half_log_det, invert, solve
 from prmljax.numerics.reductions.sharding import varying_like
 from prmljax.numerics.special.exponential_sums import log_sum_exp_in_one_pass, log_sum_exp_of_part
@@ -150,47 +146,3 @@ def log_tail_sums(
         return log_sum_exp(log(weights) + kernel.log_cdf(z), -1)[0]
 
     return over_weighted_pairs(term, _log_total, (queries, sign), data, weights, empty=-jnp.inf)
-
-
-def log_weighted_mean(
-    sums: Callable[..., Array], data: Array, weights: Array, *others: Array
-) -> Array:
-    """Return ln(Σₙ wₙ kₙ / Σₙ wₙ), where `sums((N, D) data, w, *others)` is ln Σₙ wₙ kₙ.
-
-    The sums skip rows of weight 0, which may hold anything, so automatic differentiation finds no
-    derivative in those weights. A rule of its own adds it, for the rows that are finite.
-    """
-    points, scaled = scaled_points(data, weights)
-    value = sums(points, scaled, *others) - jnp.log(scaled.sum())
-    return _with_derivative_at_zero(sums, weights, value, data, others)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative_at_zero(
-    sums: Callable, weights: Array, value: Array, data: Array, others: tuple
-) -> Array:
-    """Return `value`, whose derivative gains the terms of the weights that are 0."""
-    return value
-
-
-@broadcasting
-def _at_zero_jvp(sums: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (weights, _, data, others), value = primals, _with_derivative_at_zero(sums, *primals)
-    change, total = tangents[:2]
-    total = jnp.zeros(total.shape, total.dtype) if type(total) is SymbolicZero else total
-    if type(change) is SymbolicZero:
-        return value, total
-    given = data.reshape(len(weights), -1)
-    unused = (weights == 0) & jnp.isfinite(given).all(1)
-    points = jnp.where(unused[:, None], given, scaled_points(data, weights)[0])
-
-    def gain(added: Array) -> Array:
-        """Return Σₙ addedₙ (kₙ / mean − 1) over the unused rows, which is linear in `added`."""
-        added = jnp.where(unused, added, 0)
-        ratio = sums(points, added, *others) - jnp.where(jnp.isinf(value), jnp.inf, value)
-        return jnp.exp(jnp.minimum(ratio, LARGEST_EXPONENT)) - added.sum()
-
-    return value, total + jax.jvp(gain, (jnp.ones_like(weights),), (change,))[1] / weights.sum()
-
-
-_with_derivative_at_zero.defjvp(_at_zero_jvp, symbolic_zeros=True)

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from prmljax.kernels.padding import Padding
-from prmljax.nonparametric.search import Counts, candidates
+from prmljax.nonparametric.kd_tree import candidates
+from prmljax.nonparametric.search import Counts
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ best members are nearest, so only those groups are ranked in full, by direct dif
 matrix product finds the groups quickly, but |x|² − 2 q·x + |q|² cancels. Its choice stands only
 where a bound on its rounding proves it, and otherwise direct differences choose the groups too.
 
-For concrete points in a few dimensions, a k-d tree gives the `candidates` to rank instead.
+For concrete points in a few dimensions, `kd_tree` gives the candidates to rank instead.
 """
 
 import math
@@ -14,7 +14,6 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from prmljax.kernels.blocks import map_blocks
@@ -26,9 +25,6 @@ from prmljax.numerics.solvers.fixed_point import known_value
 
 _FOR_A_PRODUCT = 5, 1024, 16  # the fewest features, points and queries that repay it
 _FOLDED = 64  # a CPU adds up to this many features sooner in one kernel than by a reduction
-_TREE_FEATURES = 6  # the most for which a tree is quick
-_TREE_POINTS, _TREE_QUERIES = 2048, 256  # with fewer, comparing every pair is as quick
-_LEAST_DISTANCE = 1e-140  # whose square is a normal float64
 
 
 class Counts(NamedTuple):
@@ -208,30 +204,6 @@ def _search(data: Array, queries: Array, k: int, counts: Counts) -> tuple[Array,
     points = data, for_product if groups.by_product else None
     held = groups.number + groups.wanted * groups.size
     return map_tiles(nearest, queries, points, held, counts.queries, search=True)
-
-
-def candidates(data: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray | None:
-    """Return rising indices, (M, more than k), that hold each query's k nearest points.
-
-    They do so however near ties are rounded. The result is None if a tree would not be quicker, or
-    if too many points tie with some query's k-th.
-    """
-    (count, dim), widths = data.shape, (k + 2, 4 * k + 24)
-    if dim > _TREE_FEATURES or count < max(_TREE_POINTS, 16 * k) or len(queries) < _TREE_QUERIES:
-        return None
-    if not np.isfinite(data).all():
-        return None
-    from scipy.spatial import KDTree  # whose import takes a third of a second
-
-    tree = KDTree(data, leafsize=32, balanced_tree=False, compact_nodes=False)
-    queries = np.where(np.isfinite(queries), queries, 0)  # a bad one's result is masked anyway
-    margin = 1 + (dim + 4) * float(np.finfo(data.dtype).eps)
-    for width in widths:
-        distances, indices = tree.query(queries, width, workers=-1)
-        last, kth = distances[:, -1], distances[:, k - 1]
-        if ((last > np.maximum(margin * kth, _LEAST_DISTANCE)) & (last < np.inf)).all():
-            return np.sort(indices.astype(np.int32))
-    return None
 
 
 def _rank_candidates(data: Array, queries: Array, k: int, candidates: Array) -> tuple[Array, Array]:

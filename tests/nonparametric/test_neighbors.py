@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
 import prmljax as pj
-from prmljax.nonparametric.search import candidates
+from prmljax.nonparametric.kd_tree import candidates
 from tests.nonparametric.references import ball_volume, neighbors, normal
 from tests.tracing import assert_derivatives, blend
 
