@@ -20,6 +20,7 @@ from prmljax.core.exponential_family import (
     rebuilt,
 )
 from prmljax.data.inputs import Arrays, Numbers, Shape
+from prmljax.data.pytree import replace
 from prmljax.kernels import jit
 from prmljax.numerics.elementary import nan_unless
 from prmljax.numerics.linalg.derivatives import jacobian
@@ -96,19 +97,20 @@ class ClosedFormFamily(ExponentialFamily):
         """A(η) = −ln g(η), or NaN where that is not finite. Its gradient is E[u(x)]."""
         return _log_normalizer(*read_tuple(self, "eta", eta))
 
-    def _fisher_through(self, centred: Self, to_centred: Callable[..., Arrays]) -> Array:
-        """Return the Fisher information, from that of a copy that is `centred` at 0.
 
-        `to_centred` is the linear map from our η to the copy's. Far from the origin, our η holds
-        the spread only as a small difference of large numbers.
-        """
-        layout = layout_of(self)
+def fisher_by_centring(d: Any, to_centred: Callable[..., Arrays]) -> Array:
+    """Return the Fisher information, from that of a copy of `d` whose `loc` is 0.
 
-        def linear(eta: Array) -> Array:
-            return layout.flatten(to_centred(*layout.unflatten(eta)))
+    `to_centred` is the linear map from the η of `d` to the copy's. Far from the origin, that η
+    holds the spread only as a small difference of large numbers.
+    """
+    layout, centred = layout_of(d), replace(d, loc=jnp.zeros_like(d.loc))
 
-        change = jacobian(linear, flat_natural(self))[1]
-        return symmetric(matmul(change.mT, matmul(ExponentialFamily._fisher(centred), change)))
+    def linear(eta: Array) -> Array:
+        return layout.flatten(to_centred(*layout.unflatten(eta)))
+
+    change = jacobian(linear, flat_natural(d))[1]
+    return symmetric(matmul(change.mT, matmul(ExponentialFamily._fisher(centred), change)))
 
 
 @jit

@@ -11,8 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.tails import within
-from prmljax.numerics.elementary import by_precision, epsilon, nan_unless, sigmoid, trailing
+from prmljax.core.ends import within
+from prmljax.numerics.elementary import (
+    by_precision,
+    computed_once,
+    epsilon,
+    nan_unless,
+    sigmoid,
+    trailing,
+)
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import secant, with_slope
 
@@ -41,7 +48,7 @@ def _imbalance(u: Array, d: Any, mass: Array, outside: Array) -> Array:
     below, above = outside * sigmoid(u), outside * sigmoid(-u)
     ends = d._inverse_tails(jnp.stack([below, below + mass]), jnp.stack([above + mass, above]))
     heights = _inner_log_density(d, ends)
-    return heights[0] - heights[1]
+    return computed_once(heights[0] - heights[1])
 
 
 def _residual(u: Array, d: Any, mass: Array, outside: Array, pinned: Array) -> tuple[Array, Array]:

@@ -18,7 +18,14 @@ from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
 from prmljax.kernels import broadcasting, jit
-from prmljax.numerics.elementary import by_precision, log, nan_unless, softplus, trailing
+from prmljax.numerics.elementary import (
+    by_precision,
+    computed_once,
+    log,
+    nan_unless,
+    softplus,
+    trailing,
+)
 from prmljax.numerics.solvers.quadrature import legendre
 from prmljax.numerics.solvers.roots import with_slope
 from prmljax.numerics.special.links import Stretch
@@ -203,12 +210,12 @@ class Integrand(NamedTuple):
     def log_beyond(self, u: Array) -> Array:
         """Return the log mass further out than a u in a far tail, by Gauss-Laguerre."""
         integrand, at = lax.stop_gradient((self, u))
-        rate = -with_slope(integrand.log_density, at)[1]
+        rate = computed_once(-with_slope(integrand.log_density, at)[1])
         falls = (rate * at > 0) & jnp.isfinite(rate)
         rate = jnp.where(falls, rate, 1)
         nodes, weights = np.polynomial.laguerre.laggauss(by_precision(u, 6, 16))
         heights = self.log_density(u + on_new_axis(nodes, u) / rate)
-        terms = heights + on_new_axis(nodes + np.log(weights), u)
+        terms = computed_once(heights + on_new_axis(nodes + np.log(weights), u))
         falls &= terms[0] > -jnp.inf
         total = jax.nn.logsumexp(jnp.where(falls, terms, 0), 0)
         return jnp.where(falls, total - jnp.log(abs(rate)), -jnp.inf)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.data.constraints import Interval, unit_interval
-from prmljax.data.inputs import Numbers
 from prmljax.kernels import jit
 from prmljax.numerics.elementary import epsilon, nan_unless
 from prmljax.numerics.solvers.implicit import implicit
@@ -29,15 +28,6 @@ def tails_anywhere(support: Interval, on_support: TailsAt, x: Array) -> Tails:
     inside = support.contains(x)
     tails = on_support(jnp.where(inside, x, support._inner_point(x)))
     return tails.fixed(~inside & (x <= support.low), ~inside & (x > support.low))
-
-
-def within(x: Array, low: Numbers, high: Numbers, closed: tuple = (False, False)) -> Array:
-    """Return `x`, moved inside if it has rounded onto an end or past it, with its derivative."""
-    tiny, fixed = jnp.finfo(x.dtype).tiny, lax.stop_gradient(x)
-    low, high = (lax.stop_gradient(jnp.asarray(end, x.dtype)) for end in (low, high))
-    first = low if closed[0] else jnp.where(low == 0, tiny, jnp.nextafter(low, high))
-    last = high if closed[1] else jnp.where(high == 0, -tiny, jnp.nextafter(high, low))
-    return fixed.clip(first, last) + jnp.where(jnp.isinf(x), 0, x - fixed)
 
 
 def tail_residual(x: Array, d: Any, log_p: Array, log_q: Array) -> tuple[Array, Array]:

@@ -10,24 +10,13 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, keywords_of
+from prmljax.core.foreign import Flattened
 from prmljax.data.inputs import Frozen, as_floats
 from prmljax.data.pytree import Pytree
 from prmljax.kernels import broadcasting, jit
 from prmljax.numerics.special.bijections import IDENTITY, LOGITS, SPHERE, Bijection, beyond
 
 Raw = dict[str, Array]
-
-
-class Flattened(Pytree):
-    """The arrays of one of distrax's objects, and the structure that they had when it was made.
-
-    Such an object decides which attributes are leaves by their values, so its structure changes
-    when JAX puts placeholders in. It also stores what it derives from its parameters, such as a
-    scale, its inverse and its logarithm, which an optimiser would move apart.
-    """
-
-    arrays: tuple[Array, ...]
-    structure: Any = eqx.field(static=True)
 
 
 def _refuse(_: Array) -> Array:

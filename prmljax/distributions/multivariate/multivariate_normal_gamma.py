@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import from_params, guarded, parameter
+from prmljax.core.closed_form import fisher_by_centring
 from prmljax.core.estimation import Estimate, schema_of
 from prmljax.core.registry import register
 from prmljax.data.constraints import positive, real_vector
@@ -168,7 +169,7 @@ class MultivariateNormalGamma(Factored, PairFamily):
             moved = pull + step
             return a, second + matrices.sum_last(moved * self.loc), moved + step, fourth
 
-        return self._fisher_through(replace(self, loc=jnp.zeros_like(self.loc)), centred)
+        return fisher_by_centring(self, centred)
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         """Fit the Gamma to β, and a Gaussian to w with the weights β."""

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import from_params, guarded, parameter
+from prmljax.core.closed_form import fisher_by_centring
 from prmljax.core.estimation import Estimate
 from prmljax.core.registry import register
 from prmljax.data.constraints import positive, real
 from prmljax.data.inputs import Arrays, Frozen, Numbers
-from prmljax.data.pytree import assemble, fields_of, replace
+from prmljax.data.pytree import assemble, fields_of
 from prmljax.data.rows import Rows
 from prmljax.distributions.continuous.gamma import Gamma
 from prmljax.distributions.continuous.normal import Normal
@@ -133,7 +134,7 @@ class NormalGamma(PairFamily):
             moved = pull + fourth * self.loc
             return a, second + moved * self.loc, moved + fourth * self.loc, fourth
 
-        return self._fisher_through(replace(self, loc=jnp.zeros_like(self.loc)), centred)
+        return fisher_by_centring(self, centred)
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         gamma = assemble(Gamma, concentration=self.concentration, rate=self.rate)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from prmljax.core.batched import dtype_of, from_params, guarded, parameter
+from prmljax.core.closed_form import fisher_by_centring
 from prmljax.core.estimation import Estimate
 from prmljax.core.registry import register
 from prmljax.data.constraints import positive, positive_definite, real_vector
@@ -167,7 +168,7 @@ class MeanAndMatrix(WishartParameters, PairFamily):
             second += matrices.symmetric(matrices.outer(moved, self.loc))
             return first, second, moved + fourth[..., None] * self.loc, fourth
 
-        return self._fisher_through(replace(self, loc=jnp.zeros_like(self.loc)), centred)
+        return fisher_by_centring(self, centred)
 
     def _estimate(self, rows: Rows, frozen: Frozen) -> Estimate:
         point = self._matrix_marginal()._matching.point

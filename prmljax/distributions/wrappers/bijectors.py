@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from prmljax.core.batched import Batched, astype, each_member, parameter
+from prmljax.core.ends import within
 from prmljax.core.registry import register
-from prmljax.core.tails import within
 from prmljax.data.constraints import Interval, real
 from prmljax.data.inputs import Numbers, Shape, as_floats, common_shape
 from prmljax.kernels import jit

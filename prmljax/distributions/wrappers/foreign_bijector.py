@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prmljax.core.batched import dtype_of
-from prmljax.core.unconstrain import Flattened
+from prmljax.core.foreign import restored, with_fixed_structure
 from prmljax.data.inputs import Shape
 from prmljax.numerics.elementary import trailing
 
@@ -27,18 +27,9 @@ def check_keeps_shape(bijector: Any, base: Any) -> None:
         )
 
 
-def _is_distrax(x: Any) -> bool:
-    return any(cls.__module__.startswith("distrax.") for cls in type(x).__mro__)
-
-
 def split(bijector: Any) -> tuple[Any, Any]:
     """Return a pytree of the bijector's arrays, and its other leaves in hashable form, or None."""
-
-    def flattened(x: Any) -> Any:
-        leaves, structure = jax.tree.flatten(x)
-        return Flattened(tuple(leaves), structure) if _is_distrax(x) else x
-
-    tree = jax.tree.map(flattened, bijector, is_leaf=_is_distrax)
+    tree = with_fixed_structure(bijector)
     arrays, rest = eqx.partition(tree, lambda x: eqx.is_array(x) or isinstance(x, float))
     leaves, structure = jax.tree.flatten(rest)
     return jax.tree.map(jnp.array, arrays), (structure, tuple(leaves)) if leaves else None
@@ -46,12 +37,7 @@ def split(bijector: Any) -> tuple[Any, Any]:
 
 def joined(arrays: Any, others: Any) -> Any:
     """Return the bijector that `split` took apart."""
-
-    def restored(x: Any) -> Any:
-        return jax.tree.unflatten(x.structure, x.arrays) if isinstance(x, Flattened) else x
-
-    tree = arrays if others is None else eqx.combine(arrays, jax.tree.unflatten(*others))
-    return jax.tree.map(restored, tree, is_leaf=lambda x: isinstance(x, Flattened))
+    return restored(arrays if others is None else eqx.combine(arrays, jax.tree.unflatten(*others)))
 
 
 def on_each_value(method: Callable[[Array], tuple], x: Array, event: Shape) -> tuple[Array, Array]:

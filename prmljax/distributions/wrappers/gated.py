@@ -17,12 +17,13 @@ from prmljax.core.tails import count_quantile
 from prmljax.core.univariate import Univariate
 from prmljax.data.constraints import Interval, count, extended_real, unit_interval
 from prmljax.data.inputs import Numbers, Shape, as_floats, common_shape, exactly_one, require
-from prmljax.data.pytree import assemble, replace
+from prmljax.data.pytree import assemble
 from prmljax.distributions.discrete.bernoulli import Bernoulli
 from prmljax.distributions.discrete.counting import Counting
 from prmljax.distributions.wrappers.gated_fit import LIMITS, fit_gated
+from prmljax.distributions.wrappers.wrapper import Wrapper
 from prmljax.kernels import device_array, if_concrete
-from prmljax.numerics.elementary import LARGEST_EXPONENT, mask_invalid, softplus
+from prmljax.numerics.elementary import LARGEST_EXPONENT, softplus
 from prmljax.numerics.special.bijections import Bijection, between
 from prmljax.numerics.special.tails import Tails
 
@@ -33,10 +34,9 @@ class _WithAtom(Interval):
     has_atom = True
 
 
-class Gated(Univariate):
+class Gated(Wrapper, Univariate):
     """A scalar that is 0 with the chance `gate`, and otherwise comes from `base`, in some way."""
 
-    base: Any
     _gate: Array | None = parameter(unit_interval)
     _gate_logits: Array | None = parameter(extended_real)
     _other_keywords: ClassVar = {
@@ -95,15 +95,8 @@ class Gated(Univariate):
         # A gate that rounded to 1 would give every positive value an infinite loss.
         return between(0.0, 1.0) if name == "_gate" else super()._bijection(name)
 
-    def _is_separable(self) -> bool:
-        return self.base._is_separable()
-
     def _valid(self) -> Array:
-        return super()._valid() & self.base._valid() & (self.base.support.low >= 0)
-
-    def _masked(self, ok: Array) -> Self:
-        gate, logits = mask_invalid(ok, (self._gate, self._gate_logits))
-        return replace(self, base=self.base._masked(ok), _gate=gate, _gate_logits=logits)
+        return super()._valid() & (self.base.support.low >= 0)
 
     @abc.abstractmethod
     def _moments_past_gate(self) -> tuple[Array, Array]:

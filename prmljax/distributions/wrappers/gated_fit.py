@@ -88,8 +88,7 @@ class Sample(NamedTuple):
 @jit(static_argnames="held")
 def _fit_base(base: Any, rows: Rows, held: Frozen) -> Estimate:
     found = base._estimate(rows, held)
-    flags = (jnp.broadcast_to(flag, found.weight.shape) for flag in found[2:])
-    return Estimate(with_frozen(base, held, found.value), found.weight, *flags)
+    return found._replace(value=with_frozen(base, held, found.value))
 
 
 def log_chance_of_zero(base: Any) -> Array:

@@ -1,7 +1,7 @@
 """Independent variables, taken together as one value."""
 
 from functools import partial
-from typing import Any, ClassVar, Self, final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ from prmljax.core.divergence import closed_form, has_own_formula, kl_divergence,
 from prmljax.core.registry import register
 from prmljax.data.constraints import Each
 from prmljax.data.inputs import Shape
-from prmljax.data.pytree import replace
 from prmljax.distributions.continuous.normal import Normal
 from prmljax.distributions.multivariate.multivariate_normal import MultivariateNormal
+from prmljax.distributions.wrappers.wrapper import Wrapper
 from prmljax.kernels import jit, map_members
 from prmljax.numerics.elementary import divide
 from prmljax.numerics.linalg import matrices
@@ -25,7 +25,7 @@ from prmljax.numerics.special.wishart import spread_divergence
 
 @register("Independent")
 @final
-class Independent(Distribution):
+class Independent(Wrapper):
     """Independent values taken together as one array, with p(x) = ∏ᵢ pᵢ(xᵢ).
 
     The last batch axes of `base` become the event, so `log_prob` adds over them.
@@ -41,7 +41,6 @@ class Independent(Distribution):
 
     base: Distribution
     ndims: int = eqx.field(static=True)
-    _other_keywords: ClassVar = {"base": ("",)}
 
     def __init__(self, base: Distribution, ndims: int = 1) -> None:
         if not isinstance(base, Distribution):
@@ -71,14 +70,8 @@ class Independent(Distribution):
             self.base, [Each(s, self.ndims) for s in parts_of(self.base, self.base.support)]
         )
 
-    def _is_separable(self) -> bool:
-        return self.base._is_separable()
-
     def _valid(self) -> Array:
         return self.base._valid().all(self._axes)
-
-    def _masked(self, ok: Array) -> Self:
-        return replace(self, base=self.base._masked(ok))
 
     @property
     def _circular(self) -> bool:

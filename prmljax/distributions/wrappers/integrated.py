@@ -13,30 +13,16 @@ from prmljax.core.univariate import Univariate, needs_quadrature
 from prmljax.data.constraints import Interval
 from prmljax.data.inputs import Shape
 from prmljax.data.pytree import assemble, fields_of, replace
+from prmljax.distributions.wrappers.wrapper import Wrapper
 from prmljax.numerics.special.tails import Tails
 
 
-class Summarized(Univariate):
+class Summarized(Wrapper, Univariate):
     """`base`, with quadrature for the tails, the mean or the variance, if it lacks them."""
-
-    base: Any
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.base.batch_shape
 
     @property
     def support(self) -> Interval:
         return self.base.support
-
-    def _is_separable(self) -> bool:
-        return self.base._is_separable()
-
-    def _valid(self) -> Array:
-        return self.base._valid()
-
-    def _masked(self, ok: Array) -> "Summarized":
-        return replace(self, base=self.base._masked(ok))
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return self.base.sample(key, shape)

@@ -1,7 +1,7 @@
 """The distribution of an invertible function of a variable."""
 
 import functools
-from typing import Any, ClassVar, Self, final
+from typing import Any, Self, final
 
 import equinox as eqx
 import jax
@@ -13,15 +13,17 @@ from prmljax.core.batched import astype, dtype_of, each_member, guarded
 from prmljax.core.density import lacks, require_same
 from prmljax.core.distribution import Distribution
 from prmljax.core.divergence import by_quadrature, kl_divergence, register_kl
+from prmljax.core.ends import within
 from prmljax.core.link_scale import KnownLinkScale, LinkScale
 from prmljax.core.registry import check_parts, register
-from prmljax.core.tails import spread_quantiles, tails_anywhere, within
+from prmljax.core.tails import spread_quantiles, tails_anywhere
 from prmljax.core.univariate import Univariate
 from prmljax.data.constraints import Each, Interval, finite_arrays
 from prmljax.data.inputs import Shape, common_shape
 from prmljax.data.pytree import replace
 from prmljax.distributions.wrappers import foreign_bijector
 from prmljax.distributions.wrappers.bijectors import Affine, Bijector, with_dtype
+from prmljax.distributions.wrappers.wrapper import Wrapper
 from prmljax.kernels import if_concrete, jit
 from prmljax.numerics.elementary import mask_invalid, nan_unless
 from prmljax.numerics.linalg.matrices import outer
@@ -33,7 +35,7 @@ _METHODS = "forward_and_log_det", "inverse_and_log_det"
 
 @register("Transformed")
 @final
-class Transformed(Univariate):
+class Transformed(Wrapper, Univariate):
     """y = f(x) for x from `base`, so p(y) = p(x) |dx/dy| (PRML 1.27).
 
     With a bijector from `pj.bijectors`, a scalar keeps its cdf and its quantiles, and a draw that
@@ -50,11 +52,9 @@ class Transformed(Univariate):
     3.5631
     """
 
-    base: Any
     _bijector: Any
     _settings: Any = eqx.field(static=True)
     """The leaves of a foreign bijector that are not arrays, if it has any."""
-    _other_keywords: ClassVar = {"base": ("",)}
 
     def __init__(self, base: Distribution, bijector: Any) -> None:
         _check_kinds(base, bijector)
@@ -80,10 +80,6 @@ class Transformed(Univariate):
     def _foreign(self) -> bool:
         """Whether the bijector is another library's."""
         return not isinstance(self._bijector, Bijector)
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.base.batch_shape
 
     @property
     def event_shape(self) -> Shape:

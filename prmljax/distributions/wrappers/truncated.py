@@ -1,7 +1,7 @@
 """A scalar distribution that is cut down to a range."""
 
 import math
-from typing import Any, ClassVar, Self, final
+from typing import Any, ClassVar, final
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,12 @@ from jax import Array, lax
 
 from prmljax.core.batched import astype, dtype_of, guarded, parameter
 from prmljax.core.density import lacks
+from prmljax.core.ends import within
 from prmljax.core.registry import register
-from prmljax.core.tails import spread_quantiles, within
+from prmljax.core.tails import spread_quantiles
 from prmljax.core.univariate import Univariate, is_continuous_on_line
 from prmljax.data.constraints import Interval, extended_real
 from prmljax.data.inputs import Numbers, Shape, as_floats, check, common_shape, require
-from prmljax.data.pytree import replace
 from prmljax.distributions.continuous.exponential import Exponential
 from prmljax.distributions.continuous.normal import Normal
 from prmljax.distributions.wrappers.truncated_mass import (
@@ -31,15 +31,16 @@ from prmljax.distributions.wrappers.truncated_quantiles import (
     truncated_quantile,
     truncated_tails,
 )
+from prmljax.distributions.wrappers.wrapper import Wrapper
 from prmljax.kernels import device_array, elementwise, if_concrete, jit
-from prmljax.numerics.elementary import any_in_batch, mask_invalid
+from prmljax.numerics.elementary import any_in_batch
 from prmljax.numerics.random.rejection import open_uniform
 from prmljax.numerics.special.tails import Tails
 
 
 @register("Truncated")
 @final
-class Truncated(Univariate):
+class Truncated(Wrapper, Univariate):
     """A distribution cut to a range, where its density is q(x) = p(x) / P(low ≤ X ≤ high).
 
     It keeps its digits on a short range, and far in a tail. Moments and the entropy come from
@@ -54,10 +55,8 @@ class Truncated(Univariate):
     60.0167
     """
 
-    base: Any
     _low: Array | None = parameter(extended_real)
     _high: Array | None = parameter(extended_real)
-    _other_keywords: ClassVar = {"base": ("",)}
     _fixed: ClassVar = "_low", "_high"
     _from_scipy: ClassVar = {
         "truncnorm": lambda a, b, loc, scale: Truncated(
@@ -98,10 +97,6 @@ class Truncated(Univariate):
         return device_array(default, self.batch_shape, dtype_of(self)) if end is None else end
 
     @property
-    def batch_shape(self) -> Shape:
-        return self.base.batch_shape
-
-    @property
     def support(self) -> Interval:
         own = self.base.support
         low = _tighter(jnp.maximum, self._low, own.low)
@@ -113,15 +108,8 @@ class Truncated(Univariate):
     def _cost(self) -> int:
         return 4 * self.base._cost
 
-    def _is_separable(self) -> bool:
-        return self.base._is_separable()
-
     def _valid(self) -> Array:
         return self.base._valid() & (self.support.low < self.support.high)
-
-    def _masked(self, ok: Array) -> Self:
-        low, high = mask_invalid(ok, (self._low, self._high))
-        return replace(self, base=self.base._masked(ok), _low=low, _high=high)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         like = jnp.zeros((*shape, *self.batch_shape, 2), dtype_of(self))

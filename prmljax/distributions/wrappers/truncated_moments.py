@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prmljax.core.tails import within
+from prmljax.core.ends import within
 from prmljax.data.inputs import Arrays
 from prmljax.distributions.wrappers.truncated_mass import (
     Cut,

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prmljax.core.tails import within
+from prmljax.core.ends import within
 from prmljax.distributions.wrappers.truncated_mass import Cut, Mass, mass_between, stacked
 from prmljax.kernels import jit
-from prmljax.numerics.elementary import any_in_batch, epsilon
+from prmljax.numerics.elementary import any_in_batch, computed_once, epsilon
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
 from prmljax.numerics.special.quantiles import log_levels, miss
@@ -28,8 +28,9 @@ def truncated_tails(base: Any, ends: Ends, whole: Mass, x: Array) -> Tails:
     """Return the tails at x, as the masses on each side of it over the whole."""
     cut = Cut.at(base, x)
     sides = mass_between(base, stacked(ends[0], cut), stacked(cut, ends[1]))
-    heights = whole.relative(base, jnp.concatenate([sides.anchor, cut.x[None]]))
-    below, above = sides.rest + jnp.where(sides.local, heights[:2], -whole.level) - whole.rest
+    heights = computed_once(whole.relative(base, jnp.concatenate([sides.anchor, cut.x[None]])))
+    masses = sides.rest + jnp.where(sides.local, heights[:2], -whole.level)
+    below, above = computed_once(masses - whole.rest)
     near = jnp.where(below < above, below, above)
     return Tails(near, below < above, heights[2] - whole.rest - near)
 
