@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from prmljax.core.batched import each_member, guarded
+from prmljax.core.batched import guarded
 from prmljax.core.combining import stack
 from prmljax.core.distribution import Distribution
 from prmljax.data.pytree import assemble, replace
 from prmljax.kernels import array_namespace, device_array, jit, map_members
 from prmljax.mixtures.mixture import Mixture
-from prmljax.numerics.elementary import computed_once, mask_invalid
+from prmljax.numerics.elementary import computed_once
 from prmljax.numerics.special.simplex import log_mix, shares
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,21 +55,16 @@ def _mixed(model: Any, formula: Callable[[Any], Array]) -> tuple[Array, Array]:
     return log_mix(each, shares(model._prior.weights), -1)
 
 
-@guarded
 def _weights(model: Any) -> Array:
     """Return the posterior weights, (*batch, K)."""
     return _mixed(model, type(model)._relative_evidence)[1]
 
 
+_checked_weights = guarded(_weights)
+
+
 def posterior(model: Any) -> Mixture:
-    """Return the posterior. Its weights have a kernel of their own, which other results share."""
-    return each_member(model, _posterior, (_weights(model), model.batch_shape), light=True)
-
-
-@jit
-def _posterior(model: Any, weights: Array) -> Mixture:
-    found = as_mixture(weights, map_components(model, type(model)._posterior))
-    return mask_invalid(found._valid(), found)
+    return as_mixture(_weights(model), map_components(model, type(model)._posterior))
 
 
 def averaged_evidence(model: Any, formula: Callable[[Any], Array]) -> Array:
@@ -92,7 +87,7 @@ def per_component(method: F) -> F:
             return method(self, *args, **kwargs)
         size = self._prior.components.batch_shape[-1]
         each = [method(_under_component(self, k), *args, **kwargs) for k in range(size)]
-        weights = _weights(self)
+        weights = _checked_weights(self)
         if isinstance(each[0], dict):
             return {name: _marginal_mixture(weights, [x[name] for x in each]) for name in each[0]}
         if isinstance(each[0], Distribution):

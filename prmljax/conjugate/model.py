@@ -178,12 +178,9 @@ class ConjugateModel(UpdatableModel[P, S]):
         if self._improper:
             raise ValueError(f"an improper prior has no {what}; set a proper one with `with_prior`")
 
-    def _checked_posterior(self) -> Any:
-        return mixed.posterior(self) if mixed.is_mixed(self) else self._plain_posterior()
-
     @guarded
-    def _plain_posterior(self) -> P:
-        posterior = self._posterior()
+    def _checked_posterior(self) -> P:
+        posterior: Any = mixed.posterior(self) if mixed.is_mixed(self) else self._posterior()
         return mask_invalid(posterior._valid(), posterior)
 
     @guarded
