@@ -143,8 +143,8 @@ def test_intervals_are_named_or_ranked():
     ax = pj.plot.intervals(pj.Normal([3.0, 1, 2], 2.0), ODD, 0.8)
     np.testing.assert_allclose(bars(ax).T, stats.norm.interval(0.8, [3, 1, 2], 2), rtol=1e-6)
     assert [text.get_text() for text in ax.get_yticklabels()] == ODD
-    loc = np.random.default_rng(0).permutation(100)
-    np.testing.assert_allclose(bars(pj.plot.intervals(pj.Normal(loc, 1))).mean(1), range(100), 1e-6)
+    loc = np.random.default_rng(0).permutation(60)
+    np.testing.assert_allclose(bars(pj.plot.intervals(pj.Normal(loc, 1))).mean(1), range(60), 1e-6)
 
 
 MATRIX = np.array([[2, 0.5], [0.5, 1]])

@@ -44,7 +44,7 @@ class Options(NamedTuple):
     rope: Any
 
 
-def _independent(family: Any, *parameters: np.ndarray) -> ConditionalPosteriors:
+def _independent(family: Any, parameters: Any) -> ConditionalPosteriors:
     """Return a family's members as the posteriors of rows that share no uncertain prior."""
     rows = np.arange(len(parameters[0]))
     with float64_if(True):
@@ -52,16 +52,16 @@ def _independent(family: Any, *parameters: np.ndarray) -> ConditionalPosteriors:
     return ConditionalPosteriors(Posteriors.of(batch, True), rows[:, None], np.ones(1))
 
 
-def _lifts(family: Any, ours: tuple, theirs: tuple, options: Options) -> np.ndarray:
+def _lifts(family: Any, ours: Any, theirs: Any, options: Options) -> np.ndarray:
     """Compare pairs of a family's members, given the parameters of each side."""
-    both = _independent(family, *map(np.concatenate, zip(ours, theirs, strict=True)))
     rows = np.arange(len(ours[0]))
+    both = _independent(family, np.concatenate([ours, theirs], 1))
     return lifts(both, rows, rows + len(rows), **options._asdict())
 
 
-def _chances(family: Any, parameters: tuple, experiment: np.ndarray) -> np.ndarray:
+def _chances(family: Any, parameters: Any, experiment: np.ndarray) -> np.ndarray:
     """Return `prob_best` and `expected_loss` among the members of each experiment."""
-    members, every = _independent(family, *parameters), np.ones(len(experiment), bool)
+    members, every = _independent(family, parameters), np.ones(len(experiment), bool)
     return chances_and_losses(members, experiment, every, "max")
 
 
@@ -73,11 +73,10 @@ def compare_rates(
     found = np.full((len(COMPARE_COLUMNS), len(successes)), np.nan)
     rows, part = rivals.taking_part(np.ones(len(successes), bool))
     if len(rows):
-        ours, theirs = shapes[:, rows], shapes[:, rivals.baseline[rows]]
-        found[:-2, rows] = _lifts(Beta, tuple(ours), tuple(theirs), options)
+        found[:-2, rows] = _lifts(Beta, shapes[:, rows], shapes[:, rivals.baseline[rows]], options)
         # The least rate of success is the greatest rate of failure.
         shapes = np.where(rivals.least_is_best, shapes[::-1], shapes)
-        found[-2:, part] = _chances(Beta, tuple(shapes[:, part]), rivals.baseline[part])
+        found[-2:, part] = _chances(Beta, shapes[:, part], rivals.baseline[part])
     return found
 
 
@@ -109,8 +108,8 @@ def _relative_lifts(
     With β = cov(A, B) / var A, the variable C = (B − β A) / (1 − β) is independent of A, and the
     lift of B is 1 − β times the lift of C.
     """
-    a, b = (Estimates(*(x[i] for x in estimates)) for i in (baselines, rows))
-    variance, gap = _whole_variance(a), b.value - a.value
+    a, b = estimates.take(baselines), estimates.take(rows)
+    variance, gap = a.whole_variance, b.value - a.value
     slope = (a.variance + a.covariance - b.covariance) / variance  # −cov(B − A, A) / var A
     factor = np.copysign(abs(slope).clip(_LEAST_FACTOR), slope)
     # What is left of var(B − A) given A. Rounding could make it negative where it is tiny.
@@ -124,15 +123,9 @@ def _relative_lifts(
     return np.vstack([greater, np.where(a.value == 0, np.nan, lift)])
 
 
-def _whole_variance(estimates: Estimates) -> np.ndarray:
-    """Return the variance of each value's own and shared errors together."""
-    whole = estimates.variance + 2 * estimates.covariance + estimates.shared_variance
-    return np.maximum(whole, 1e-6 * estimates.variance)
-
-
 def baselines_near_zero(estimates: Estimates, rivals: Rivals, mass: float) -> np.ndarray:
     """Return the baselines that are compared with, and whose interval holds 0."""
     rows = np.unique(rivals.baseline[rivals.taking_part(estimates.usable)[0]])
-    own = Estimates(*(x[rows] for x in estimates))
-    reach = special.stdtrit(own.df, (1 + mass) / 2) * np.sqrt(_whole_variance(own))
+    own = estimates.take(rows)
+    reach = special.stdtrit(own.df, (1 + mass) / 2) * np.sqrt(own.whole_variance)
     return rows[abs(own.value) < reach]

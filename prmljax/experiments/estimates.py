@@ -32,6 +32,15 @@ class Estimates(NamedTuple):
     covariance: np.ndarray
     """The covariance of the own error with the shared one."""
 
+    def take(self, rows: np.ndarray) -> "Estimates":
+        return Estimates(*(x[rows] for x in self))
+
+    @property
+    def whole_variance(self) -> np.ndarray:
+        """The variance of the own and the shared error together."""
+        whole = self.variance + 2 * self.covariance + self.shared_variance
+        return np.maximum(whole, 1e-6 * self.variance)
+
     @property
     def usable(self) -> np.ndarray:
         """Which variants have enough units, and enough spread, to be compared."""

@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import final
 
+from prmljax.decisions.best import check_best
+
 
 class Metric:
     """What the three kinds share. Every field but `best` names a column."""
@@ -16,8 +18,7 @@ class Metric:
             if not (is_optional or isinstance(given, str)):
                 kind = type(given).__name__
                 raise TypeError(f"{name} must be the name of a column, not a {kind}")
-        if self.best not in ("max", "min"):
-            raise ValueError(f"best must be 'max' or 'min', but is {self.best!r}")
+        check_best(self.best)
 
 
 @final

@@ -17,7 +17,7 @@ from prmljax.data.constraints import unit_interval
 from prmljax.data.inputs import check
 from prmljax.kernels import jit
 from prmljax.tables.batches import float64_if, on_device
-from prmljax.tables.frames import Frame, quoted_list, row_name, to_frame
+from prmljax.tables.frames import Frame, row_name, to_frame
 from prmljax.tables.readouts.readout import Readout
 from prmljax.tables.state import TableState
 from prmljax.tables.statistics.sums import ClassSums
@@ -26,6 +26,7 @@ from prmljax.tables.summing.arguments import (
     ColumnNames,
     is_scalar,
     name_columns,
+    require_arguments,
     require_single_columns,
     vector_arguments,
 )
@@ -58,14 +59,8 @@ def _predictor_names(
     """Return the columns for each argument of the model's `predictive` that is not one number."""
     known, kind = inspect.signature(model.predictive).parameters, type(model).__name__  # type: ignore[attr-defined]
     if not any(p.kind == p.VAR_KEYWORD for p in known.values()):
-        for name in given:
-            if name not in known:
-                raise TypeError(
-                    f"the predictive of {kind} takes no {name}=; it takes {quoted_list([*known])}"
-                )
-        for name, parameter in known.items():
-            if parameter.default is parameter.empty and name not in given:
-                raise TypeError(f"the predictive of {kind} needs {name}=")
+        defaults = {name: p.default for name, p in known.items()}
+        require_arguments(f"the predictive of {kind}", given, defaults)
     names = {k: layout.columns_for(k, x) for k, x in given.items() if not is_scalar(x)}
     require_single_columns(model, names)
     return names
@@ -90,7 +85,7 @@ def _entry_marginals(d: Any) -> Any:
     return d._scalar_marginals()[0]
 
 
-def _scalar_predictive(model: Any, arguments: Mapping[str, Any], weights: Any = None) -> Any:
+def _scalar_predictive(model: Any, arguments: Mapping[str, Any], weights: Any) -> Any:
     """Return the predictive of each member, with a vector's entries on a last batch axis.
 
     With `weights` of (members, K), each K members of the model in turn are one mixture.

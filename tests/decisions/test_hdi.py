@@ -38,16 +38,16 @@ def shortest_of_beta(a, b, mass):
 def test_betas(dtype):
     """Ordinary, narrow, next to 1, and with a peak that nearly touches an end."""
     a, b = np.array([[3, 1e7, 2e6, 1.5, 40], [9, 9e7, 3, 1e8, 1.25]])
-    mass = np.array([[0.95], [0.5], [0.05]])
-    want = [[shortest_of_beta(*ab, m) for ab in zip(a, b, strict=True)] for m in mass[:, 0]]
-    got, want = np.array(pj.Beta(a, b).hdi(mass)), np.moveaxis(want, -1, 0)
+    masses = 0.95, 0.5, 0.05
+    want = [[shortest_of_beta(*ab, m) for ab in zip(a, b, strict=True)] for m in masses]
+    got, want = np.stack([pj.Beta(a, b).hdi(m) for m in masses], 1), np.moveaxis(want, -1, 0)
     assert_ends(got[:, :2], want[:, :2], dtype)
     # The ends of a short interval differ little in density wherever it lies.
     np.testing.assert_allclose(got[:, 2], want[:, 2], rtol=400 * np.finfo(dtype).eps)
 
 
 def test_betas_with_no_inner_peak(dtype):
-    low, high = pj.Beta([1, 41, 0.5, 1, 0.5, 0.3], [41, 1, 900.5, 1, 0.5, 0.9]).hdi([0.95] * 6)
+    low, high = pj.Beta([1, 41, 0.5, 1, 0.5, 0.3], [41, 1, 900.5, 1, 0.5, 0.9]).hdi()
     singular = stats.beta(0.5, 900.5).ppf(0.95)
     np.testing.assert_allclose(low, [0, 1 - 0.07046112, 0, 0.025, np.nan, np.nan], rtol=2e-6)
     np.testing.assert_allclose(high, [0.07046112, 1, singular, 0.975, np.nan, np.nan], rtol=2e-6)

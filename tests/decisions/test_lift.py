@@ -10,12 +10,6 @@ from tests.decisions.references import Blend, contrast_cdf
 from tests.tracing import assert_plain_float32
 
 
-@pytest.fixture(autouse=True)
-def _short_blocks(resize):
-    """Up to 48 members then share the programs of 4."""
-    resize(members=2**10)
-
-
 def assert_read_out(got, pairs, relative, rope, atol=2e-5):
     """A quantile may also be off by a few roundings of itself. `atol` may be one for each pair."""
     columns = got.prob_greater, got.prob_equivalent, got.median, got.low, got.high
@@ -91,7 +85,8 @@ def test_the_ratio_of_gammas_is_a_beta_prime():
 
 
 @pytest.mark.logic
-def test_a_lift_over_a_baseline_of_either_sign():
+def test_a_lift_over_a_baseline_of_either_sign(resize):
+    resize(members=2**10)  # for the programs of the experiments
     x, y = np.array([[-9, 1, 105, 3, -2], [-10, 0.5, 100, 4, -0.3]])
     p, q = pj.StudentT(np.inf, x, 0.5), pj.StudentT(np.inf, y, 1)
     with pytest.warns(UserWarning, match=r"holds 0 for 2 of 5 members, first \[1\]"):

@@ -27,8 +27,8 @@ RUNS = 1000
 
 
 @pytest.fixture(autouse=True)
-def _only_intervals_in_the_shortest_blocks(monkeypatch, resize):
-    resize(members=2**6)
+def _only_intervals(monkeypatch, resize):
+    resize(members=2**10)  # for blocks of 64 pairs, which other tests compile too
     only_intervals(monkeypatch)
 
 

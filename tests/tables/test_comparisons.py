@@ -18,12 +18,6 @@ from tests.tables.test_readouts import POSTERIORS, TRIALS, trials
 pytestmark = pytest.mark.xdist_group("decisions")
 
 
-@pytest.fixture(autouse=True)
-def _short_blocks(resize):
-    """Up to 48 members then share the programs of 4."""
-    resize(members=2**10)
-
-
 def integral(f):
     """Over [0, 1], by a Gauss-Legendre rule that is exact for the densities."""
     return integrate.fixed_quad(f, 0, 1, n=400)[0]
@@ -31,7 +25,8 @@ def integral(f):
 
 @pytest.mark.logic
 @pytest.mark.parametrize("best", ["max", "min"])
-def test_compare_reads_out_experiments_of_any_sizes(best):
+def test_compare_reads_out_experiments_of_any_sizes(best, resize):
+    resize(members=2**10)  # for the programs of the experiments
     options = {"mass": 0.9, "rope": 0.05, "best": best}
     got, *others = (
         as_dict(trials(make).compare("arm", "a", **options)) for make in MAKERS.values()
@@ -153,8 +148,8 @@ def test_rare_failures_and_huge_counts_are_compared():
 
 
 def test_means_are_compared_however_far_from_0():
-    far = np.repeat([0, 400, 1e9], 2)
-    table = measured(9, far + [0.1, 0.8] * 3, [9.0, 16.0] * 3, far=far, arm=["a", "b"] * 3)
+    far = np.repeat([0, -3, 10, -100, 400, 1e9], 2)
+    table = measured(9, far + [0.1, 0.8] * 6, [9.0, 16.0] * 6, far=far, arm=["a", "b"] * 6)
     for _, row in table.compare("arm", "a")[1::2].iterrows():
         assert_comparison(row, stats.t(8, 0.8, 4 / 3), stats.t(8, 0.1, 1))
 

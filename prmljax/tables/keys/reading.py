@@ -64,11 +64,8 @@ def missing_rows(series: nw.Series) -> np.ndarray:
     return series.is_null().to_numpy()
 
 
-def read_column(series: nw.Series, where: RowNamer) -> KeyColumn:
-    """Read a series as keys. It must have no missing rows, and its categories decoded.
-
-    `where` names a row for an error.
-    """
+def _read_column(series: nw.Series, where: RowNamer) -> KeyColumn:
+    """Read a series with no missing rows, and its categories decoded. `where` names a bad row."""
     name, x = series.name, series.to_native()
     if not len(series):
         return KeyColumn(name)
@@ -215,7 +212,7 @@ def _from_time_objects(name: str, kind: str, series: Any, where: RowNamer) -> Ke
             f"the key column {name!r} mixes time zones, or has {kind} that pandas has no type "
             "for; convert it to one type, as with `pandas.to_datetime(column, utc=True)`"
         )
-    return read_column(nw.from_native(typed, series_only=True).alias(name), where)
+    return _from_pandas(name, typed, where)
 
 
 def read_columns(columns: list[nw.Series], keep_nulls: bool) -> tuple[list[KeyColumn], np.ndarray]:
@@ -226,7 +223,7 @@ def read_columns(columns: list[nw.Series], keep_nulls: bool) -> tuple[list[KeyCo
     def read(series: nw.Series, present: np.ndarray) -> KeyColumn:
         if not present.all():
             series = series[np.flatnonzero(present)] if present.any() else series.head(0)
-        return read_column(series, lambda i: row_name(columns[0], int(np.flatnonzero(present)[i])))
+        return _read_column(series, lambda i: row_name(columns[0], int(np.flatnonzero(present)[i])))
 
     if keep_nulls:
         keys = [read(series, ~gap).with_nulls(gap) for series, gap in zip(plain, gaps, strict=True)]

@@ -86,6 +86,15 @@ class ColumnLayout:
         return earlier
 
 
+def require_arguments(whose: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Raise for an argument that is not among the `defaults`, or is left out and has none."""
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"{whose} takes no {min(unknown)}=; it takes {quoted_list([*defaults])}")
+    for name, default in defaults.items():
+        if default is inspect.Parameter.empty and name not in given:
+            raise TypeError(f"{whose} needs {name}=")
+
+
 def _defaults(model: ConjugateModel, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the default of each column that `update` takes, after checking the given names."""
     known, kind = inspect.signature(model.update).parameters, type(model).__name__
@@ -96,12 +105,7 @@ def _defaults(model: ConjugateModel, given: Mapping[str, Any]) -> dict[str, Any]
         defaults = {"x": inspect.Parameter.empty, **model._schema.terms.columns}  # type: ignore[union-attr]
     else:
         defaults = {k: p.default for k, p in known.items() if k not in _NOT_COLUMNS}
-    if unknown := given.keys() - defaults.keys() - {"weights"}:
-        takes = quoted_list([*defaults, "weights", "missing"])
-        raise TypeError(f"{kind} takes no {min(unknown)}=; it takes {takes}")
-    for name, default in defaults.items():
-        if default is inspect.Parameter.empty and name not in given:
-            raise TypeError(f"{kind} needs {name}=")
+    require_arguments(kind, given, defaults | {"weights": None, "missing": None})
     return defaults
 
 

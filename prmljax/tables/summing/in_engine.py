@@ -150,7 +150,7 @@ class Query:
     def _checked_keys(self, found: nw.DataFrame) -> tuple[Keys, np.ndarray]:
         """Return the keys of the groups, and which are present. Raise if any row was bad."""
         by, bad = self.rows.by, totals_column(found, "bad")
-        columns = renamed(found, self.rows.keys, by)
+        columns = renamed(found, [*self.rows.keys], by)
         keys, present = Keys.read(columns, by, keep_nulls=self.call.missing == "keep")
         lost = ~present & (totals_column(found, "count") + bad > 0)
         if not self.call.omit and lost.any():

@@ -68,7 +68,8 @@ class LazyRows:
     def __init__(self, frame: nw.LazyFrame, by: Sequence[str], call: UpdateCall) -> None:
         self.frame, self.by, self.call = frame, tuple(by), call
         self.dtypes = frame.collect_schema()
-        self.keys = [f"key_{i}" for i in range(max(len(by), 1))]
+        keys = list(map(nw.col, by)) or [nw.lit(0, nw.Int32())]  # with none, a constant is the key
+        self.keys = {f"key_{i}": x for i, x in enumerate(keys)}
         self.values: dict[str, nw.Expr] = {}
         self.rules: list[Rule] = []
         self.skips: list[nw.Expr] = []
@@ -130,11 +131,6 @@ class LazyRows:
         self.rules += [Rule(words, test) for test in tests]
         return nw.col(alias)
 
-    def _key_columns(self) -> dict[str, nw.Expr]:
-        """Return the key columns under our own names. With none, a constant is the key."""
-        columns = list(map(nw.col, self.by)) or [nw.lit(0, nw.Int32())]
-        return dict(zip(self.keys, columns, strict=True))
-
     def _skipped(self) -> nw.Expr:
         return reduce(operator.or_, self.skips).fill_null(False)
 
@@ -142,12 +138,12 @@ class LazyRows:
         """Return the keys, the values and `more`; and `bad`, if some rows may be skipped."""
         good = _every([rule.kept for rule in self.rules if not rule.implied])
         if not self.masked:
-            return self.frame.select(**self._key_columns(), **self.values, **more, bad=~good)
+            return self.frame.select(**self.keys, **self.values, **more, bad=~good)
         if self.skips:
             more["bad"] = (~good & ~self._skipped()).cast(nw.Int32)
             good &= ~self._skipped()
         values = {name: nw.when(good).then(x) for name, x in self.values.items()}
-        return self.frame.select(**self._key_columns(), **values, **more)
+        return self.frame.select(**self.keys, **values, **more)
 
     def counts(self) -> dict[str, nw.Expr]:
         """Return the aggregates `count`, the weight of the good rows, and `bad`."""
@@ -162,10 +158,10 @@ class LazyRows:
         broken = [~_every([rule.kept]) for rule in self.rules]
         broken = [x & ~self._skipped() for x in broken] if self.skips else broken
         flags = {f"rule_{i}": x.cast(nw.Int32) for i, x in enumerate(broken)}
-        frame = self.frame.select(**self._key_columns(), **flags)
-        found = collect(frame.group_by(self.keys).agg(nw.col(*flags).sum()))
+        frame = self.frame.select(**self.keys, **flags)
+        found = collect(frame.group_by(*self.keys).agg(nw.col(*flags).sum()))
         keep = self.call.missing == "keep"
-        keys, present = Keys.read(renamed(found, self.keys, self.by), self.by, keep_nulls=keep)
+        keys, present = Keys.read(renamed(found, [*self.keys], self.by), self.by, keep_nulls=keep)
         for name, rule in zip(flags, self.rules, strict=True):
             counts = totals_column(found, name)[present]
             if total := int(counts.sum()):
