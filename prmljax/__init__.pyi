@@ -53,12 +53,9 @@ from prmljax.core.exponential_family import ExponentialFamily as ExponentialFami
 from prmljax.core.head import output_head as output_head
 from prmljax.core.result import Result as Result
 from prmljax.core.unconstrain import unconstrain as unconstrain
-from prmljax.decisions.best import expected_loss as expected_loss, prob_best as prob_best
-from prmljax.decisions.comparison import (
-    Comparison as Comparison,
-    compare as compare,
-    prob_greater as prob_greater,
-)
+from prmljax.decisions.comparison import prob_best as prob_best, prob_greater as prob_greater
+from prmljax.decisions.lift import Comparison as Comparison, compare as compare
+from prmljax.decisions.loss import expected_loss as expected_loss
 from prmljax.distributions.continuous.beta import Beta as Beta
 from prmljax.distributions.continuous.exponential import Exponential as Exponential
 from prmljax.distributions.continuous.gamma import Gamma as Gamma

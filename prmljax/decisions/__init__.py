@@ -1,7 +1,5 @@
 """Comparisons of independent continuous variables, by deterministic quadrature.
 
-`comparison` compares two, through the cdfs in `pairs`, and `best` chooses among several.
-
 Each result has two kernels. The quick one replaces the cdfs by Chebyshev series (`series`), and
 checks its own answer. The exact one integrates the true cdfs (`curves`). `fallback` takes the
 second only for the members that fail the first.

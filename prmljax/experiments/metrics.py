@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import final
 
-from prmljax.decisions.best import check_best
+from prmljax.decisions.variants import check_best
 
 
 class Metric:

@@ -7,7 +7,8 @@ import numpy as np
 
 from prmljax.core.distribution import Distribution
 from prmljax.plot.axes import Axes, axes
-from prmljax.plot.points import Span, density_at, is_discrete
+from prmljax.plot.points import density_at, is_discrete
+from prmljax.plot.ranges import Span
 
 _MASSES = np.array([0.99, 0.9, 0.5])
 _GRID = 128  # on each axis

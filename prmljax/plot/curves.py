@@ -10,7 +10,8 @@ import numpy as np
 
 from prmljax.core.batched import dtype_of
 from prmljax.plot.axes import Axes, axes
-from prmljax.plot.points import Span, density_at, is_angle, is_discrete
+from prmljax.plot.points import density_at, is_angle, is_discrete
+from prmljax.plot.ranges import Span
 
 _GRID = 512
 _MOST_MARKS = 100  # a wider range of counts is drawn as a curve

@@ -12,15 +12,9 @@ from prmljax.data.inputs import Numbers
 from prmljax.plot.axes import COLOURS, MOST_LINES, Axes, add_legend, member_names, require_kind
 from prmljax.plot.contours import draw_two_dimensions
 from prmljax.plot.curves import draw_curves, draw_one_dimension, set_limits
-from prmljax.plot.points import (
-    Span,
-    dimension,
-    read_points,
-    require_drawable,
-    select_members,
-    typical_points,
-    valid_members,
-)
+from prmljax.plot.members import require_drawable, select_members, valid_members
+from prmljax.plot.points import dimension, read_points, typical_points
+from prmljax.plot.ranges import Span
 
 
 def density(

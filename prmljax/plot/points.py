@@ -1,44 +1,22 @@
-"""Choose the members, the points and the range of values at which a density is drawn.
+"""Treat any density's values as points, which are arrays of `(..., member, coordinate)`.
 
-`d` is a `Distribution` or a `KNNDensity`, whose chosen members lie on one axis. Points are arrays
-of `(..., member, coordinate)`. The coordinates are the numbers in a scalar, a vector or a (mean,
-precision) pair. On a simplex the last proportion is left out, as the others imply it.
+`d` is a `Distribution` or a `KNNDensity`, and any batch has one axis. The coordinates of a point
+are the numbers in a scalar, a vector or a (mean, precision) pair. On a simplex the last proportion
+is left out, as the others imply it.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from prmljax.core.batched import Batched, dtype_of
+from prmljax.core.batched import dtype_of
 from prmljax.core.distribution import Distribution
 from prmljax.data.constraints import simplex
 from prmljax.data.inputs import Numbers, as_array
-from prmljax.kernels import jit, require_concrete
 
 _DRAWS = 8192
-
-
-def require_drawable(d: Any) -> None:
-    """Refuse anything but a concrete batch of densities."""
-    if not (isinstance(d, Batched) and hasattr(d, "log_prob")):
-        hint = "; pass its `posterior()`" if hasattr(d, "posterior") else ""
-        raise TypeError(f"this plot needs a distribution, not a {type(d).__name__}{hint}")
-    require_concrete("plot", d)
-
-
-def valid_members(d: Any, most: int) -> np.ndarray:
-    """Return the flat indices of up to `most` evenly spaced members whose parameters are valid."""
-    valid = np.flatnonzero(jit(type(d)._valid)(d))
-    if not len(valid):
-        raise ValueError(f"no member of this {type(d).__name__} has valid parameters to draw")
-    return valid[np.linspace(0, len(valid) - 1, min(len(valid), most)).round().astype(int)]
-
-
-def select_members(d: Any, indices: np.ndarray) -> Any:
-    """Return the members at these flat indices, as a batch of one axis."""
-    return d[np.unravel_index(indices, d.batch_shape)] if d.batch_shape else d.broadcast_to(1)
 
 
 def _support(d: Any) -> Any:
@@ -115,37 +93,3 @@ def typical_points(d: Any, data: np.ndarray | None = None) -> np.ndarray:
         parts = [np.reshape(np.asarray(x), (_DRAWS, members, -1)) for x in jax.tree.leaves(draws)]
         values = np.concatenate(parts, -1)
     return values.astype(float).reshape(len(values), members, -1)[..., :dim]
-
-
-class Span(NamedTuple):
-    """The least and the greatest value to draw, each of shape `(member, coordinate)`."""
-
-    low: np.ndarray
-    high: np.ndarray
-
-    @classmethod
-    def of(cls, points: np.ndarray) -> "Span":
-        """Return the central 99.9% of the points, which lie along axis 0.
-
-        A heavy tail would hide the bulk, so the span is at most twice as wide as the central 95%.
-        """
-        least, low, high, most = np.nanquantile(points, [0.0005, 0.025, 0.975, 0.9995], 0)
-        reach = np.where(high > low, (high - low) / 2, np.inf)
-        return cls(np.maximum(least, low - reach), np.minimum(most, high + reach))
-
-    def union(self, *others: "Span") -> "Span":
-        """Return a span of one member that covers every member of this span and of the others."""
-        low, high = (np.concatenate(ends) for ends in zip(self, *others, strict=True))
-        return Span(low.min(0, keepdims=True), high.max(0, keepdims=True))
-
-    def with_margins(self) -> "Span":
-        """Return the span widened by 6% on each side, or if it is a point, by a few roundings."""
-        size = np.maximum(abs(self.low), abs(self.high))
-        roundings = np.where(size > 0, 4 * np.spacing(size.astype(np.float32)), 1)
-        margin = np.where(self.high > self.low, 0.06 * (self.high - self.low), roundings)
-        return Span(self.low - margin, self.high + margin)
-
-    @property
-    def ends(self) -> tuple[float, float]:
-        """The two ends of a span of one member and one coordinate."""
-        return self.low.item(), self.high.item()

@@ -9,7 +9,7 @@ from prmljax.core.distribution import Distribution
 from prmljax.fitting.shrinkage_result import Shrinkage
 from prmljax.kernels import require_concrete
 from prmljax.plot.axes import AS_TEXT, MOST_BARS, Axes, axes, interval_name, member_names
-from prmljax.plot.points import require_drawable
+from prmljax.plot.members import require_drawable
 from prmljax.tables.keyed import KeyedModel, state_of
 
 _MOST_NAMED = 40

@@ -11,13 +11,13 @@ from prmljax.core.registry import check_parts, register
 from prmljax.data.inputs import Numbers
 from prmljax.data.pytree import assemble
 from prmljax.kernels import require_concrete
-from prmljax.tables import predictions
+from prmljax.tables import predictions, saving
 from prmljax.tables.batches import on_device
 from prmljax.tables.frames import Frame, quoted_list, read_backend, read_by, read_names, to_frame
 from prmljax.tables.matching import factors_for
 from prmljax.tables.readouts import display
 from prmljax.tables.readouts.readout import RESULT_COLUMNS
-from prmljax.tables.state import SAVED_PARTS, TableState
+from prmljax.tables.state import TableState
 from prmljax.tables.statistics.key_statistics import jax_float
 from prmljax.tables.summing.arguments import read_classes
 from prmljax.tables.summing.grouping import group_and_sum
@@ -338,12 +338,12 @@ class KeyedModel:
         return display.table_text(type(state.empty_model).__name__, head, state.statistics.count)
 
     def _saved_parts(self) -> dict[str, Any]:
-        return self._state.saved()
+        return saving.to_parts(self._state)
 
     @classmethod
     def _from_saved(cls, parts: dict[str, Any]) -> "KeyedModel":
-        check_parts(cls, parts, SAVED_PARTS)
-        return table_of(TableState.from_saved(parts))
+        check_parts(cls, parts, saving.PARTS)
+        return table_of(saving.from_parts(parts))
 
 
 def state_of(table: KeyedModel) -> TableState:

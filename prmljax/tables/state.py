@@ -9,8 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from prmljax.conjugate.model import ConjugateModel
-from prmljax.tables import frames
-from prmljax.tables.frames import Frame, quoted_list, read_backend
+from prmljax.tables.frames import Frame, column_names, frame_in_memory, quoted_list, wrap_frame
 from prmljax.tables.keys.keys import Keys
 from prmljax.tables.matching import aligned_statistics, matching_keys
 from prmljax.tables.priors.base import Priors
@@ -19,12 +18,6 @@ from prmljax.tables.readouts.readout import Readout
 from prmljax.tables.statistics.key_statistics import KeyedSums, KeyStatistics
 from prmljax.tables.statistics.removal import subtract
 from prmljax.tables.summing.arguments import ColumnLayout, UpdateCall, vector_arguments
-
-SAVED_PARTS = (
-    *("keys", "statistics", "model", "columns", "required", "classes", "backend"),
-    *("blanks", "segments", "learned", "attributes"),
-)
-"""The names that a table's file may hold. "blanks" is `Priors.empty_models`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,36 +38,6 @@ class TableState:
         keys = Keys.empty(by) if by else Keys((), 1)
         statistics = KeyStatistics.of_model(empty).take(np.arange(len(keys)))
         return cls(keys, statistics, GivenPriors(empty), ColumnLayout(classes=classes), "pandas")
-
-    def saved(self) -> dict[str, Any]:
-        """Return the parts of the table's file: arrays, plain values, models, and tuples."""
-        return self.priors.saved() | {
-            "keys": self.keys.saved(),
-            "statistics": tuple(self.statistics.arrays.items()),
-            "columns": tuple(self.layout.names.items()),
-            "required": self.layout.required,
-            "classes": self.layout.classes,
-            "backend": self.backend,
-        }
-
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        """Return the table that this release or an earlier one saved as these parts."""
-        keys = Keys.from_saved(parts["keys"])
-        if "model" in parts:  # in which earlier releases kept the statistics
-            arrays = KeyStatistics.of_model(parts["model"]).arrays
-        else:
-            arrays = dict(parts["statistics"])
-        statistics = KeyStatistics.from_saved(arrays, parts["blanks"], len(keys))
-        if "learned" in parts:
-            from prmljax.tables.priors.learned import LearnedPriors  # which is slow to import
-
-            priors: Priors = LearnedPriors.from_saved(parts)
-        else:
-            priors = GivenPriors.from_saved(parts)
-        required, classes = parts.get("required", ()), parts.get("classes", ())
-        layout = ColumnLayout(dict(parts["columns"]), required, classes)
-        return cls(keys, statistics, priors, layout, read_backend(parts["backend"]))
 
     @property
     def sums(self) -> KeyedSums:
@@ -138,9 +101,9 @@ class TableState:
     def look_up(self, frame: Frame, *columns: str) -> tuple[KeyedSums, nw.DataFrame]:
         """Return the statistics of each row's key, and the frame in memory with these columns."""
         wanted = self.priors.attribute_columns
-        known = frames.column_names(frames.wrap_frame(frame)) if wanted else ()
+        known = column_names(wrap_frame(frame)) if wanted else ()
         attributes = [name for name in wanted if name in known]
-        rows = frames.frame_in_memory(frame, [*self.keys.names, *columns, *attributes])
+        rows = frame_in_memory(frame, [*self.keys.names, *columns, *attributes])
         keys = Keys.read(rows, self.keys.names, keep_nulls=True)[0]
         backend = rows.implementation.value
         return KeyedSums(keys, self.statistics.take(self.keys.find(keys, backend)), backend), rows

@@ -55,8 +55,8 @@ def test_betas_with_no_inner_peak(dtype):
 
 def test_an_end_next_to_zero_keeps_its_digits(dtype):
     np.testing.assert_allclose(pj.Gamma(1.25, 1).hdi(), [3.326088e-6, 3.464041], rtol=1e-5)
-    np.testing.assert_allclose(pj.Gamma(3, 1).hdi(0), [2, 2], rtol=1e-3)
-    np.testing.assert_array_equal(pj.Gamma(3, 1).hdi(1), [0, np.inf])
+    np.testing.assert_allclose(pj.Gamma(3, 1).hdi(0.0), [2, 2], rtol=1e-3)
+    np.testing.assert_array_equal(pj.Gamma(3, 1).hdi(1.0), [0, np.inf])
 
 
 @pytest.mark.logic

@@ -135,9 +135,10 @@ def assert_comparison(row, x, y, unit=1.0):
 
 
 def test_rare_failures_and_huge_counts_are_compared():
-    n = np.array([2e8, 2e8, 1e12, 1e12, 1e12, 1e12, 3e4, 3e4])
-    hits = n - [7, 9, 7, 9, 7e11, 7e11 - 400_001, 27_000, 26_950]
-    table = test_exactness.trials(hits, n - hits, test=np.arange(8) // 2, arm=["a", "b"] * 4)
+    """The last experiment is repeated, so that it shares the program of other tests."""
+    n = np.array([2e8, 2e8, 1e12, 1e12, 1e12, 1e12, *[3e4] * 10])
+    hits = n - [7, 9, 7, 9, 7e11, 7e11 - 400_001, *[27_000, 26_950] * 5]
+    table = test_exactness.trials(hits, n - hits, test=np.arange(16) // 2, arm=["a", "b"] * 8)
     found = table.compare("arm", "a")
     assert found["prob_greater"][1] == pytest.approx(0.31, abs=0.005)
     for row in 1, 3:  # n times the chance of a failure is a Gamma, and less of it is better

@@ -10,8 +10,9 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from prmljax.data.inputs import warn
-from prmljax.decisions.best import best_and_loss, check_best
-from prmljax.decisions.comparison import contrast_of
+from prmljax.decisions.lift import contrast_of
+from prmljax.decisions.loss import best_and_loss
+from prmljax.decisions.variants import check_best
 from prmljax.numerics.special.links import IDENTITY
 from prmljax.pooling.mixing import mix_intervals
 from prmljax.tables.keys.keys import Keys
