@@ -76,34 +76,25 @@ def test_true_differences_and_lifts_are_covered():
         assert_misses(found, dict(zip(METRICS, truth, strict=True)))
 
 
-def close_covariate(rng, users):
-    """Units whose values follow a covariate closely, which some of them lack in `patchy`."""
+@pytest.mark.logic
+def test_large_relative_lifts_under_a_close_covariate_and_small_samples(resize):
+    """The covariate's mean is an estimate too, whose error cancels only in a difference."""
+    resize(members=2**6)  # for blocks of 4 pairs, which the other tests of logic compile too
+    rng, users = np.random.default_rng(2), 200
     user = np.arange(2 * users * RUNS)
     arm, x = user % 2, rng.gamma(4, 1, len(user))
     y = x + rng.normal(0, 0.3, len(user))
     columns = {"arm": arm, "x": x, "added": y + 2 * arm, "doubled": y * (1 + arm)}
     columns["patchy"] = np.where(rng.random(len(user)) < 0.3, np.nan, x)
-    return columns
-
-
-def test_large_relative_lifts_under_a_close_covariate():
-    """The covariate's mean is an estimate too, whose error cancels only in a difference."""
-    columns = close_covariate(np.random.default_rng(2), users := 200)
     metrics = {name: Mean(name, covariate="x") for name in ("added", "doubled")}
     metrics["patchy"] = Mean("added", covariate="patchy")
     found = repeated(columns, users, metrics, relative=True)
     assert_misses(found, {"added": 0.5, "doubled": 1, "patchy": 0.5})
-
-
-@pytest.mark.logic
-def test_small_samples(resize):
-    resize(members=2**6)  # for blocks of 4 pairs, which the tests of logic compile too
-    columns = close_covariate(rng := np.random.default_rng(2), 200)
     few = {name: x[: 24 * RUNS] for name, x in columns.items()} | {"n": rng.poisson(2, 24 * RUNS)}
     few["total"] = rng.normal(5 * few["n"], np.sqrt(few["n"]))
     metrics = {
         "plain": Mean("added"),
-        "added": Mean("added", covariate="x"),
+        "added": metrics["added"],
         "ratio": Ratio("total", "n"),
     }
     # The difference of two t variables is a little too wide in small samples (Behrens and Fisher).
