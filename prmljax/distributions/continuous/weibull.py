@@ -29,8 +29,8 @@ from prmljax.numerics.elementary import (
 from prmljax.numerics.random.samplers import exponential_draw, keep_positive
 from prmljax.numerics.solvers.implicit import implicit
 from prmljax.numerics.solvers.roots import bracketed
+from prmljax.numerics.special.log_gamma import log_gamma_excess
 from prmljax.numerics.special.quantiles import log_levels
-from prmljax.numerics.special.saddle import log_gamma_excess
 from prmljax.numerics.special.tails import Tails
 
 

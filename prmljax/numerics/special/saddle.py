@@ -9,7 +9,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from prmljax.kernels import jit
@@ -26,7 +25,6 @@ from prmljax.numerics.elementary import (
     times_log,
     with_partials,
 )
-from prmljax.numerics.solvers.quadrature import integrate, legendre
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 
@@ -146,19 +144,6 @@ def log_peak(a: Array) -> Array:
 def gamma_log_normalizer(a: Array, b: Array) -> Array:
     """Return ln Γ(a) − a ln b."""
     return a * (log_ratio(a, b) - 1) - log_peak(a)
-
-
-@jit
-def log_gamma_excess(x: Array, gap: Array) -> Array:
-    """Return ln Γ(x) + γ (x − 1), which is ln Γ less its tangent at 1. `gap` is x − 1."""
-
-    def slope(u: Array, gap: Array) -> Array:
-        return digamma_diff(jnp.ones_like(gap), u * gap)
-
-    near = (gap > -0.5) & (gap < 1)
-    small = jnp.where(near, gap, 0)
-    close = small * integrate(slope, legendre(by_precision(x, 5, 11)), small)
-    return jnp.where(near, close, gamma_log_normalizer(x, jnp.ones_like(x)) + np.euler_gamma * gap)
 
 
 def factorial_excess(k: Array) -> Array:
