@@ -153,17 +153,17 @@ def test_the_nile_under_a_vague_prior():
 
 def test_ten_thousand_steps_stay_positive_definite():
     """Position is seen almost exactly, and acceleration hardly changes."""
-
-    def run(ys):
-        dynamics = np.array([[1, 1, 0.5], [0, 1, 1], [0, 0, 1]], ys.dtype)
-        motion = pj.LinearGaussian(dynamics, covariance=np.diag([1e-12, 1e-10, 1e-8]).tolist())
-        sensor = pj.LinearGaussian(np.eye(1, 3, dtype=ys.dtype), covariance=[[1e-4]])
-        start = pj.MultivariateNormal([0, 0, 0], 1e10 * np.eye(3, dtype=ys.dtype))
-        return np.asarray(kalman(start, motion, sensor, ys)[1].scale_tril, float)
-
-    factors = run(np.zeros((10_000, 1), np.float32))
-    with jax.enable_x64():
-        want = run(np.zeros((10_000, 1)))
-    diagonals = [np.diagonal(x, axis1=1, axis2=2) for x in (factors, want)]
-    assert (diagonals[0] > 0).all()
-    np.testing.assert_allclose(diagonals[0][2:], diagonals[1][2:], rtol=1e-4)
+    dynamics, drift = np.array([[1, 1, 0.5], [0, 1, 1], [0, 0, 1]]), np.diag([1e-6, 1e-5, 1e-4])
+    motion = pj.LinearGaussian(dynamics, scale_tril=drift)
+    sensor = pj.LinearGaussian(np.eye(1, 3), scale_tril=[[0.01]])
+    factor, want = 1e5 * np.eye(3), []
+    start = pj.MultivariateNormal([0, 0, 0], scale_tril=factor)
+    got = kalman(start, motion, sensor, np.zeros((10_000, 1), np.float32))[1].scale_tril
+    for _ in range(10_000):  # the square-root filter in float64, by LAPACK's QR
+        joint = np.c_[factor[[0, 0, 1, 2]], [0.01, 0, 0, 0]]
+        filtered = np.linalg.qr(joint.T, "r").T[1:, 1:]
+        factor = np.linalg.qr(np.c_[dynamics @ filtered, drift].T, "r").T
+        want.append(abs(filtered.diagonal()))
+    diagonals = np.diagonal(np.asarray(got), axis1=1, axis2=2)
+    assert (diagonals > 0).all()
+    np.testing.assert_allclose(diagonals[2:], want[2:], rtol=1e-4)

@@ -145,16 +145,14 @@ def test_the_upper_quantiles_of_a_gamma_of_tiny_shape():
 def test_second_derivatives_of_quantiles(kind, x64):
     """A quantile's derivative is made of the tail's, so this covers both."""
     make, _, count = KINDS[kind]
-    shapes, level = (
-        np.array([[0.2, 1, 3, 500], [5, 1, 0.3, 2000]])[:count],
-        np.r_[0.9, 0.5, 0.2, 0.6],
-    )
-    assert_derivatives(
-        lambda t: blend(make(*(shapes + t)).quantile(level + t / 10)), second_order=True
-    )
+    shapes = np.array([[0.2, 1, 3, 500], [5, 1, 0.3, 2000]])[:count]
+    level = np.array([0.9, 0.5, 0.2, 0.6])
+    f = jax.jit(lambda t: blend(make(*(shapes + t)).quantile(level + t / 10)))
+    assert_derivatives(f, second_order=True)
 
 
+@pytest.mark.logic
 def test_threefry_is_the_one_in_jax():
-    seed, counts = jnp.array([123, 2**32 - 5], jnp.uint32), jnp.arange(8, dtype=jnp.uint32) * 99991
-    ours = jnp.concatenate(threefry(seed, counts[:4], counts[4:]))
+    seed, counts = np.uint32([123, 2**32 - 5]), np.arange(8, dtype=np.uint32) * 99991
+    ours = np.concatenate(jax.jit(threefry)(seed, counts[:4], counts[4:]))
     np.testing.assert_array_equal(ours, threefry_2x32(seed, counts))
