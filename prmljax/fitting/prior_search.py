@@ -86,7 +86,11 @@ def _search(
         most = jnp.where(is_start, _SAMPLED, _ALL) if mixed else None
 
         def evaluate(x: Array, active: Array) -> Evaluation:
-            return evidence.only(active, most).evaluate(x)
+            at = evidence.only(active, most).evaluate(x)
+            # BFGS refuses a point unless all is finite, but a probe's loss must count regardless.
+            gradient = jnp.where(is_run | jnp.isfinite(at.gradient), at.gradient, 0)
+            guess = jnp.where(is_run, at.inverse_guess, 0)
+            return at._replace(gradient=gradient, inverse_guess=guess)
 
         move = take(moves, number) * jnp.where(evidence.logarithmic, 4, 4 + 1e3 * abs(best.x))
         start = jnp.where(is_start, take(starts, number), jnp.where(is_run, best.x, best.x + move))

@@ -219,12 +219,15 @@ def _backward(
     def step(later: tuple[Total, Array], at: tuple) -> tuple[tuple, tuple[Array, Array]]:
         (sums, prob_next_change), (t, probs, terms, is_new, is_heir, odds) = later, at
         ending = jnp.where(t == last, 1, prob_next_change) * probs
-        sums = sums.plus(ending * jnp.where(ending == 0, 0, terms))
+        sums = sums.plus(ending * jnp.where(jnp.isfinite(terms), terms, 0))
         totals, starting = sums.value.sum(1), jnp.where(is_new, sums.value[0], 0).sum()
         # The run that left the new one's slot takes back its part of its heir's sums.
-        part = jnp.where(is_heir & (odds > 0), sums.value, 0) * (odds / (1 + odds))
+        part = jnp.where(is_heir, sums.value, 0) * (odds / (1 + odds))
         earlier = Total.of(part.sum(1, keepdims=True)).where(is_new, sums.plus(-part))
-        return (earlier, starting), (share(starting, totals[0]), share(totals[1:], totals[0]))
+        # If any segment that holds this step has no finite mean, the step alone has none.
+        alone = jnp.where(is_new, terms[1:], 0).sum(1)
+        mean = jnp.where(jnp.isfinite(alone), share(totals[1:], totals[0]), alone)
+        return (earlier, starting), (share(starting, totals[0]), mean)
 
     @jax.checkpoint
     def block(later: tuple[Total, Array], at: tuple) -> tuple[tuple, tuple[Array, Array]]:

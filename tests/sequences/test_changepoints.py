@@ -183,6 +183,21 @@ def test_derivatives_through_gaps_under_jit_and_vmap():
         assert_allclose(np.asarray(slopes)[i], want, 1e-4, 1e-4)
 
 
+def test_a_mean_that_diverges_in_a_gap_spoils_no_other_step_and_no_derivative():
+    """The prior has no mean, and one observation gives it one."""
+    x = np.random.default_rng(0).normal(size=40)
+    x[15:25] = NAN
+
+    def total(hazard):
+        model = pj.NormalVarianceModel(pj.InverseGamma(1.0, 1.0), loc=0.0)
+        found = pj.changepoints(model, x, hazard=hazard, max_run=4, missing="omit")
+        return found.prob_change.sum(), found.mean
+
+    (_, mean), (slope, _) = jax.jit(lambda h: jax.jvp(total, (h,), (1.0,)))(0.01)
+    assert_array_equal(np.where(np.isfinite(mean), 0, mean), np.where(np.isnan(x), np.inf, 0))
+    assert_allclose(jax.jit(jax.grad(total, has_aux=True))(0.01)[0], slope, 1e-4, equal_nan=False)
+
+
 def test_a_users_model():
     x = COUNTS[:, 1]
 
