@@ -94,6 +94,11 @@ def test_a_sampler_stays_within_ends_that_are_traced_or_only_partly_finite(numpy
     one_by_one = np.hstack([reached(*ends) for ends in zip(low, high, strict=True)])
     for found in one_by_one, reached(low, high), jax.jit(reached)(low, high):
         np.testing.assert_allclose(np.sort(found, 0).clip(-99, 99), [[1, 1, -99], [2, 99, 2]], 1e-3)
+    support = to_numpyro(pj.Truncated(pj.Normal(0.0, 1.0), low + 0.5, high + 1)).support
+    onto = numpyro.distributions.biject_to(support)
+    np.testing.assert_allclose(onto(0.0), [2.25, 2.5, 2])
+    for two in 2, 2.0, np.full(3, 2):
+        np.testing.assert_allclose(onto.inv(two), np.log([0.5, 0.5, 1]), atol=1e-6)
 
 
 def test_nuts_finds_the_conjugate_posterior(numpyro):

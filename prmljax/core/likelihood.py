@@ -94,9 +94,10 @@ def scaled_to_rows(start: Any, rows: Rows, frozen: Frozen) -> Any:
     """Return `start`, a scalar at raw parameters of 0, with the rows' location and scale.
 
     Those are the mean and the mean deviation. The search then goes as it would in any other unit.
+    A scale that is 0, or that would set a parameter beyond 1e±12 in float32, is not used.
     """
     support: Any = getattr(type(start), "support", None)
-    ends = (support.low, support.high) if isinstance(support, Interval) else None
+    ends = tuple(np.append(support.low, support.high)) if isinstance(support, Interval) else None
     if ends not in _PROBES or support.integer or not (free := free_fields(start, frozen)):
         return start
     d, rows = lax.stop_gradient((start, rows))
@@ -110,7 +111,7 @@ def scaled_to_rows(start: Any, rows: Rows, frozen: Frozen) -> Any:
     log_sizes = power * jnp.log(size)[..., None]
     # JAX's second derivative of a quotient forms the cube of the divisor, which must be a float.
     usable = (abs(log_sizes) < math.log(jnp.finfo(size.dtype).max) / 3).all(-1, keepdims=True)
-    moved = build(jnp.where(usable, jnp.where(is_loc, centre[..., None], log_sizes), 0), *held)
+    moved = build(jnp.where(is_loc, centre[..., None], jnp.where(usable, log_sizes, 0)), *held)
     return replace(start, **{name: getattr(moved, name) for name in free})
 
 

@@ -80,7 +80,7 @@ class Stretch(NamedTuple):
     def _ends(self, like: Array) -> tuple[Any, Any, Any, Any]:
         """Return which ends are finite, and both ends, with 0 for one that is not."""
         xp: Any = np if all(isinstance(end, int | float) for end in self) else jnp
-        low, high = (xp.asarray(end, like.dtype) for end in self)
+        low, high = (xp.asarray(end, jnp.result_type(like, float)) for end in self)
         has_low, has_high = xp.isfinite(low), xp.isfinite(high)
         return has_low, has_high, xp.where(has_low, low, 0), xp.where(has_high, high, 0)
 
