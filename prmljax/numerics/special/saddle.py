@@ -55,17 +55,7 @@ def _shift(x: Array) -> tuple[int, tuple[float, ...], Array, Array, Array]:
     return steps, numbers, small, low, divide(1.0, jnp.where(small, x + steps, x))
 
 
-@jit
-def _stirling_bend(x: Array) -> Array:
-    """Return x² δ″(x), which is ½ at 0, and about 1 / 6x for a large x."""
-    steps, numbers, small, low, r = _shift(x)
-    series = r * polynomial(numbers, r * r)
-    # Each step of the recurrence adds 1 / 2y²(y + 1)² to δ″.
-    later = sum(0.5 / ((low + j) * (low + j + 1)) ** 2 for j in range(1, steps))
-    return jnp.where(small, low**2 * (r * r * series + later) + 0.5 / (low + 1) ** 2, series)
-
-
-@with_partials(lambda t, x: divide(divide(t, x), x) * _stirling_bend(x))
+@jit  # a closed-form derivative would compile sooner, but slows `empirical_bayes` by a fifth
 def stirling_slope(x: Array) -> Array:
     """Return δ′(x) = ψ(x) − ln x + 1 / 2x."""
     steps, numbers, small, low, r = _shift(x)
@@ -92,9 +82,15 @@ def digamma_gap(x: Array) -> Array:
     return divide(0.5, x) - stirling_slope(x)
 
 
+@jit
 def trigamma_gap(x: Array) -> Array:
     """Return ψ′(x) − 1 / x, to full relative precision."""
-    return divide(divide(0.5 + _stirling_bend(x), x), x)
+    steps, numbers, small, low, r = _shift(x)
+    series = r * polynomial(numbers, r * r)
+    # This is x² δ″(x). Each step of the recurrence adds 1 / 2y²(y + 1)² to δ″.
+    later = sum(0.5 / ((low + j) * (low + j + 1)) ** 2 for j in range(1, steps))
+    bend = jnp.where(small, low**2 * (r * r * series + later) + 0.5 / (low + 1) ** 2, series)
+    return divide(divide(0.5 + bend, x), x)
 
 
 def digamma(x: Array) -> Array:
